@@ -4,8 +4,6 @@ Both take the same seed and batches. The losses are compared as means over windo
 """
 
 import argparse
-import contextlib
-import itertools
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +11,7 @@ import jax
 import numpy as np
 
 import ultrajax
+from benchmarks.stepping import Stepper
 from benchmarks.threads import compilers
 from ultrajax import runtime
 from ultrajax.data import Data, open_data
@@ -23,11 +22,7 @@ TOLERANCE = 0.02  # relative; rounding alone moves a run by a few tenths of a pe
 
 
 def losses(program: Program, data: Data) -> np.ndarray:
-    step, state, seen = program.compile_step(), program.init_state(), []
-    with contextlib.closing(data.batches(program.rows_per_step)) as batches:
-        for batch, _ in itertools.islice(batches, program.length.total_steps):
-            state, metrics = step(state, program.place(batch))
-            seen.append(metrics["loss"])
+    seen = [metrics["loss"] for metrics in Stepper(program).train(data)]
     return np.array(jax.device_get(seen))
 
 

@@ -4,7 +4,6 @@ It prints a table of validation loss and speed, and plots the losses.
 """
 
 import argparse
-import contextlib
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,8 +12,8 @@ from typing import Any
 import jax
 
 import ultrajax
+from benchmarks.stepping import Stepper
 from benchmarks.threads import compilers
-from benchmarks.timing import STEP_CALLS, median_ms
 from ultrajax import runtime
 from ultrajax.config import Config
 from ultrajax.data import Data, open_data
@@ -54,20 +53,19 @@ class Trial:
         self.losses: dict[int, float] = {}  # by step
         with compilers() as pool:
             step = pool.submit(self.program.compile_step)
-            self.state = self.program.init_state()
+            state = self.program.init_state()
             # Compiled but not run: cuDNN's graph capture fails while other threads use the GPU.
-            self.program.scorer.compile(self.state.params, self.validation[0])
-        self.step = step.result()
+            self.program.scorer.compile(state.params, self.validation[0])
+        step.result()
+        self._stepper = Stepper(self.program, state)
 
     def train(self) -> None:
         program, steps = self.program, self.program.length.total_steps
         validated = {steps * part // VALIDATIONS for part in range(1, VALIDATIONS + 1)}
-        with contextlib.closing(self.data.batches(program.rows_per_step)) as batches:
-            for step, (batch, _) in zip(range(1, steps + 1), batches, strict=False):
-                self.state, _ = self.step(self.state, program.place(batch))
-                if step in validated:
-                    score = program.scorer.score(self.state.params, self.validation)
-                    self.losses[step] = score.loss
+        for step, _ in enumerate(self._stepper.train(self.data), start=1):
+            if step in validated:
+                score = program.scorer.score(self._stepper.state.params, self.validation)
+                self.losses[step] = score.loss
 
     @property
     def loss(self) -> float:
@@ -75,13 +73,7 @@ class Trial:
 
     def step_ms(self) -> float:
         """Timed apart from the run, so that neither data nor validation counts."""
-        batch = self.program.place(self.validation[0])
-
-        def call() -> Any:
-            self.state, metrics = self.step(self.state, batch)
-            return metrics
-
-        return median_ms(call, lambda _: jax.block_until_ready(self.state), STEP_CALLS)
+        return self._stepper.step_ms(self.program.place(self.validation[0]))
 
 
 def compile_trials(names: Sequence[str], overrides: Sequence[str] = ()) -> dict[str, Trial]:

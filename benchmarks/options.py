@@ -5,12 +5,10 @@ The figures are merged into a results file, and the table of all that it holds i
 
 import argparse
 import contextlib
-import itertools
 import json
 import multiprocessing
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
@@ -21,7 +19,8 @@ import numpy as np
 
 import ultrajax
 from benchmarks.families import FAMILIES, RECIPE
-from benchmarks.timing import GIB, STEP_CALLS
+from benchmarks.stepping import Stepper
+from benchmarks.timing import GIB
 from ultrajax import runtime
 from ultrajax.config import Config
 from ultrajax.data import open_data
@@ -71,7 +70,6 @@ ROWS = {
     "moe": Row("Transformer", "moe"),
 }
 _SHORT_RUN = {"training": {"max_iters": 300}, "dataset": {"val_samples": 256}}
-_ROUNDS = 8
 
 
 def row_config(name: str, overrides: Sequence[str] = ()) -> Config:
@@ -100,25 +98,17 @@ class Run:
 
     def loss(self, state: TrainState) -> float:
         """After training. There is no dropout, so a step reports the loss of a held-out batch."""
-        program, steps = self.program, self.program.length.total_steps
-        with contextlib.closing(self.data.batches(program.rows_per_step)) as batches:
-            for batch, _ in itertools.islice(batches, steps):
-                state, _ = self.step(state, program.place(batch))
-        trained = jax.device_get(state)  # each step uses up a copy
+        stepper = Stepper(self.program, state)
+        for _ in stepper.train(self.data):
+            pass
+        trained = jax.device_get(stepper.state)  # each step uses up a copy
         losses = [self.step(*jax.device_put((trained, b)))[1]["loss"] for b in self.validation]
         targets = [batch.weights.sum() for batch in self.validation]
         return round(float(np.average(jax.device_get(losses), weights=targets)), 4)
 
     def step_ms(self, state: TrainState) -> float:
-        """The best round's: steps this short suffer from whatever else the host is doing."""
-        batch, rounds = self.program.place(self.validation[0]), []
-        for _ in range(_ROUNDS):
-            start = time.perf_counter()
-            for _ in range(STEP_CALLS):
-                state, _ = self.step(state, batch)
-            jax.block_until_ready(state)
-            rounds.append(time.perf_counter() - start)
-        return round(min(rounds) / STEP_CALLS * 1e3, 3)
+        batch = self.program.place(self.validation[0])
+        return round(Stepper(self.program, state).step_ms(batch), 3)
 
 
 def measure(config: dict[str, Any], trains: bool, device: Turn | None = None) -> Figures:

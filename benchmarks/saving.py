@@ -12,7 +12,8 @@ from typing import Any
 import jax
 from etils import epath
 
-from benchmarks.steps import preset_program, random_batch
+from benchmarks.stepping import Stepper, random_batch
+from benchmarks.steps import preset_program
 from benchmarks.timing import GIB
 from ultrajax import runtime
 from ultrajax.runs.checkpoints import Checkpoints
@@ -26,20 +27,20 @@ CALM_STEPS = 5
 
 def measure(program: Program, folder: epath.Path) -> Iterator[dict[str, Any]]:
     """The first save of a run: its figures once training goes on, and once it is on the disk."""
-    step, state, batch = program.compile_step(), program.init_state(), random_batch(program)
+    stepper, batch = Stepper(program), random_batch(program)
 
     def timed_step() -> float:
-        nonlocal state
         start = time.perf_counter()
-        state, _ = jax.block_until_ready(step(state, batch))
+        stepper.step(batch)
+        stepper.wait()
         return time.perf_counter() - start
 
     step_s = statistics.median(timed_step() for _ in range(CALM_STEPS))
-    size = sum(array.nbytes for array in jax.tree.leaves(state))
+    size = sum(array.nbytes for array in jax.tree.leaves(stepper.state))
     with contextlib.closing(Checkpoints(folder, keep=1)) as checkpoints:
         checkpoints.get_ready()
         start = time.perf_counter()
-        checkpoints.save(1, to_arrays(state), {})
+        checkpoints.save(1, to_arrays(stepper.state), {})
         yield {"state_gib": size / GIB, "step_s": step_s, "stall_s": time.perf_counter() - start}
         steps = 0
         while not (folder / "1").exists():

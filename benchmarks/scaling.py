@@ -11,11 +11,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from benchmarks.families import family_config
+from benchmarks.stepping import Stepper, random_batch
 from benchmarks.threads import compilers
-from benchmarks.timing import median_ms
 from ultrajax import runtime
 from ultrajax.inference.decoding import Forward, Reader
 from ultrajax.models.weights import Params
@@ -46,18 +45,7 @@ def compile_programs(
 
 
 def step_ms(program: Program, initial: TrainState) -> float:
-    step, state = program.compile_step(), jax.device_put(initial, may_alias=False)
-    shapes = program.batch_shapes()
-    tokens = np.random.default_rng(0).integers(VOCAB_SIZE, size=shapes.inputs.shape, dtype=np.int32)
-    ones = jax.tree.map(lambda shape: np.ones(shape.shape, shape.dtype), shapes)
-    batch = program.place(ones._replace(inputs=tokens, targets=np.roll(tokens, -1, axis=1)))
-
-    def call() -> Any:
-        nonlocal state
-        state, metrics = step(state, batch)
-        return metrics
-
-    return median_ms(call, lambda _: jax.block_until_ready(state), calls=1)
+    return Stepper(program, jax.device_put(initial, may_alias=False)).step_ms(random_batch(program))
 
 
 def generation_bytes(program: Program, params: Params, lengths: Sequence[int]) -> dict[int, int]:

@@ -14,9 +14,9 @@ from benchmarks.case import Measure
 from benchmarks.compare import disagreement
 from benchmarks.memory import peak_gib
 from benchmarks.profiling import print_profile
+from benchmarks.stepping import Stepper, random_batch
 from benchmarks.threads import compilers
-from benchmarks.timing import STEP_CALLS, Measurement, median_ms
-from ultrajax.data.batch import Batch
+from benchmarks.timing import Measurement
 from ultrajax.training.fitting import Fitter
 from ultrajax.training.memory import device_memory
 from ultrajax.training.monitor import peak_flops
@@ -62,15 +62,10 @@ def _measure(
 ) -> Measurement:
     logger.info("  kernels: %s", program.kernels)
     fault = _check(checks)
-    step, state, batch = program.compile_step(), program.init_state(), random_batch(program)
-
-    def call() -> Any:
-        nonlocal state
-        state, metrics = step(state, batch)
-        return metrics
-
+    stepper, batch = Stepper(program), random_batch(program)
+    call = partial(stepper.step, batch)
     gib = peak_gib(call)
-    ms = median_ms(call, lambda _: jax.block_until_ready(state), STEP_CALLS)
+    ms = stepper.step_ms(batch)
     if profile:
         print_profile(call)
     # A step that is skipped as non-finite is not the step that we mean to time.
@@ -98,21 +93,6 @@ def preset_program(preset: str, overrides: Mapping[str, Any]) -> Program:
         raise ValueError(f"A step case loads no tokenizer, so {preset} needs model.vocab_size.")
     devices = jax.devices()[:1]
     return Fitter(devices, device_memory(devices), config.model.vocab_size, 10**9).program(config)
-
-
-def random_batch(program: Program) -> Batch:
-    """Uniform tokens. A smaller batch holds the first rows of a larger one."""
-    rows, length = program.rows_per_step, program.config.training.block_size
-    generator = np.random.default_rng(0)
-    tokens = generator.integers(program.blueprint.vocab_size, size=(rows, length + 1))
-    batch = Batch(
-        inputs=tokens[:, :-1].astype(np.int32),
-        targets=tokens[:, 1:].astype(np.int32),
-        weights=np.ones((rows, length), np.float32),
-        starts=np.tile(np.arange(length) == 0, (rows, 1)),
-        resets=np.ones(rows, bool),
-    )
-    return program.place(batch)
 
 
 def _check(sides: Sequence[tuple[Program, Any]]) -> str | None:
