@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.models.dragon_options import SLOW, connector
 from tests.models.families import DRAGON, MAMBA2
 from tests.support import FLOAT32, forward, random_batch, random_model, tiny_program
 from ultrajax.models.context import Context
@@ -13,6 +14,7 @@ NAME = "continual_backprop"
 ENCODERS, DECODER = ("block.encoder", "block.encoder_v"), "block.decoder"
 EVERY_STEP = {"maturity_steps": 1, "sample_interval_steps": 1, "replace_interval_steps": 1}
 HUNDRED = DRAGON | {"n_embd": 20, "mlp_internal_dim_multiplier": 10}
+SLOW_VIEWS = DRAGON | {"n_layer": 1} | SLOW | connector("mhc", num_streams=2, num_views=2)
 
 
 def program_of(keys, model=DRAGON, overrides=None):
@@ -104,26 +106,48 @@ def test_the_budget_follows_the_learning_rate(coupling, ratio):
     assert state.methods[NAME].budget == pytest.approx(0.12 * ratio**3)
 
 
+def neurons(program, params, tokens):
+    """float64[L, B, H, T, N]."""
+
+    def keep(y, ctx):
+        layers = jnp.zeros((program.config.model.n_layer, *y.shape))
+        return {"y": layers.at[ctx.layer].set(y) / y.shape[2]}  # a side result is per column
+
+    mode = Objective(program.placement, FLOAT32).in_mode(watch_neurons=keep).mode
+    watch = jax.jit(lambda params: program.blueprint.bind(params)(Context.of(tokens, mode)).aux)
+    return np.asarray(watch(params)["y"], np.float64) * tokens.shape[1]
+
+
 def test_activity_is_the_distance_from_the_whole_steps_mean():
     split = {"training.batch_size": 2, "training.gradient_accumulation_steps": 2}
     program = program_of({"sample_interval_steps": 2, "utility_decay": 0.0}, DRAGON, split)
-    (blueprint, params), batch = random_model(DRAGON), random_batch(real=[8, 3, 0, 5])
+    params, batch = random_model(DRAGON)[1], random_batch(real=[8, 3, 0, 5])
     state, _ = program.compile_step()(program.init_state(params), batch)
     assert not state.methods[NAME].activity.any()
 
-    @jax.jit
-    def neurons(params):
-        def keep(y, ctx):
-            return {"y": jnp.zeros((2, *y.shape)).at[ctx.layer].set(y)}
-
-        mode = Objective(program.placement, FLOAT32).in_mode(watch_neurons=keep).mode
-        return blueprint.bind(params)(Context.of(batch.inputs, mode)).aux["y"]
-
-    y = np.asarray(neurons(state.params), np.float64)  # [L, B, H, T, N]
+    y = neurons(program, state.params, batch.inputs)
     y = y.swapaxes(1, 2)[:, :, batch.weights > 0]  # [L, H, real tokens, N]
     expected = np.abs(y - y.mean((1, 2), keepdims=True)).mean((0, 1, 2))
     state, _ = program.compile_step()(state, batch)
     np.testing.assert_allclose(state.methods[NAME].activity, expected, rtol=1e-5)
+
+
+def test_it_goes_with_layers_that_run_on_other_rows_and_columns():
+    after, _ = program_of({}, SLOW_VIEWS).trace_step().out_info
+    assert after.methods[NAME].activity.shape == (12,)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [None, 7])
+def test_activity_counts_each_finished_chunk_of_each_view_once(window):
+    sizes = {"training.block_size": 13, "training.tbptt_chunk_size": window}
+    program = program_of({"sample_interval_steps": 1, "utility_decay": 0.0}, SLOW_VIEWS, sizes)
+    params, batch = random_model(SLOW_VIEWS)[1], random_batch(length=13, real=[13, 8, 0, 9])
+    counted = np.tile(batch.weights[:, 2::3] > 0, (2, 1))  # by the chunk's last token
+    y = neurons(program, params, batch.inputs)[0, :, :, :4].swapaxes(1, 2)[counted]
+    state, _ = program.compile_step()(program.init_state(params), batch)
+    expected = np.abs(y - y.mean((0, 1))).mean((0, 1))
+    np.testing.assert_allclose(state.methods[NAME].activity, expected, rtol=1e-4)
 
 
 def test_a_silent_unit_goes_first_and_leaves_the_logits_as_they_are():

@@ -36,6 +36,7 @@ class SlowMemory(AuxiliaryMemory):
             rearranged(ctx, chunks.at_ends),
             positions=chunks.index,
             starts=None if ctx.starts is None else chunks.index == 0,
+            real=chunks.at_ends(ctx.is_real()) & chunks.finished,
         )
         results, memory, aux = self._run((sums / self.size).astype(u.dtype), memory, slow, chunks)
         newest = chunks.newest(results, clock.newest)
@@ -51,7 +52,10 @@ class SlowMemory(AuxiliaryMemory):
         """
 
         def run(slots: slice, memory: Any) -> tuple[jax.Array, Any, Aux]:
-            return self.inner(means[:, slots], memory, rearranged(ctx, lambda a: a[:, slots]))
+            x = means[:, slots]
+            x, memory, aux = self.inner(x, memory, rearranged(ctx, lambda a: a[:, slots]))
+            share = x.shape[1] / chunks.steps.shape[1]  # side results are means over the columns
+            return x, memory, {name: share * value for name, value in aux.items()}
 
         whole, rest = divmod(chunks.steps.shape[1], self.size)
         if memory is None or not rest:

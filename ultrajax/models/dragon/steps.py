@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from ultrajax.models.context import Context
 from ultrajax_kernels.dropout import fold
 
-_PER_TOKEN = ("tokens", "positions", "starts", "segments", "seeds")
+_PER_TOKEN = ("tokens", "positions", "starts", "segments", "seeds", "real")
 
 
 def rearranged(ctx: Context, function: Callable[[jax.Array], jax.Array]) -> Context:
