@@ -1,10 +1,12 @@
 """Each of Dragon's options trains on a mesh as it does on one device."""
 
 import jax
+import numpy as np
 import pytest
 
 from tests.models import dragon_options as options
 from tests.models.dragon_options import connector, quant
+from tests.models.families import MAMBA2
 from tests.parallel.cases import MODELS, assert_same_training, layout, trained
 from tests.support import tiny_program
 
@@ -23,6 +25,7 @@ CASES = {
     "recurrence": (options.RECURRENCE | options.MHC, MESH),
     "streams": (FANOUT | options.SLOW | options.DYNAMIC_MHC, PIPELINE),
     "history": (BITNET | options.SUMMARY | options.ATTENTION, PIPELINE),
+    "mixer": ({key: MAMBA2[key] for key in ("sequence_kernel", "mamba")} | options.MHC, PIPELINE),
 }
 
 
@@ -48,6 +51,20 @@ def test_options_on_a_mesh(name):
 )
 def test_windows_on_a_mesh(model):
     assert_same_training(result(model, MESH | WINDOWS), result(model, layout() | WINDOWS))
+
+
+def test_fsdp_rounds_no_weight_before_it_is_quantised():
+    placement = tiny_program(layout(2, fsdp=True), model=DRAGON | BITNET).placement
+    rng, shapes = np.random.default_rng(0), placement.blueprint.shapes()
+    params = {name: rng.standard_normal(like.shape, np.float32) for name, like in shapes.items()}
+
+    def bound(params):
+        model = placement.bind(params, jax.numpy.bfloat16)
+        return model.block.decoder[...], model.head()
+
+    decoder, head = jax.jit(placement.on_each_device(bound, (placement.specs,), jax.P()))(params)
+    np.testing.assert_array_equal(decoder, params["block.decoder"])
+    assert not np.array_equal(head, params["output"])
 
 
 # After three of five layers, one block is finished and one is not.

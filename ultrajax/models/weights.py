@@ -44,6 +44,7 @@ class Weight:
     layers: tuple[int, ...] = ()  # the model's layers that its leading axis runs over, if any
     trained: bool = True  # otherwise the optimiser leaves it alone, and a training method sets it
     muon: bool = True  # false for a matrix that is no hidden projection: a convolution, a router
+    exact: bool = False  # gathered in float32, whatever the precision, for a model that rounds it
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -72,8 +73,10 @@ def weight(
     decays: bool,
     trained: bool = True,
     muon: bool = True,
+    exact: bool = False,
 ) -> nnx.Param:
-    return nnx.Param(Weight(shape, axes, init, group, decays, trained=trained, muon=muon))
+    keys = {"trained": trained, "muon": muon, "exact": exact}
+    return nnx.Param(Weight(shape, axes, init, group, decays, (), **keys))
 
 
 def stacked(layer: ModuleT, indices: Sequence[int]) -> ModuleT:

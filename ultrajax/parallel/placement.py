@@ -111,7 +111,8 @@ class Placement:
             mesh_axes = tuple(axis for axis in self.embed_cuts(name) if axis in self.row_axes)
             if mesh_axes:
                 axis = weight.axes.index("embed") - len(weight.axes)
-                shard = Shard(params[name], axis, mesh_axes, dtype)
+                sent = params[name].dtype if weight.exact else dtype
+                shard = Shard(params[name], axis, mesh_axes, sent)
                 # In float32, so that the gradients of a weight's several uses add up in it.
                 leaves[name] = shard if weight.layers else shard.whole().astype(jnp.float32)
         return self.blueprint.bind(leaves)

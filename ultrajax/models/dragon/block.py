@@ -3,6 +3,7 @@
 Shapes: B rows, T tokens, D model width, H heads, N neurons per head.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -33,9 +34,11 @@ class DragonBlock(nnx.Module):
         heads, width, neurons = config.n_head, config.n_embd, config.neurons_per_head
         inward = (heads, width, neurons), ("neuron_heads", "embed", "neurons")
         outward = (heads, neurons, width), ("neuron_heads", "neurons", "embed")
-        self.encoder = weight(*inward, initial.encoder(), "shared_lowrank_encoder", decays=True)
-        self.encoder_v = weight(*inward, initial.encoder(), "shared_lowrank_encoder", decays=True)
-        self.decoder = weight(*outward, initial.decoder(), "shared_lowrank_decoder", decays=True)
+        # Rounded to 16 bits on its way to a device, a weight could get another low-bit code.
+        matrix = functools.partial(weight, decays=True, exact=config.quant.quantises)
+        self.encoder = matrix(*inward, initial.encoder(), "shared_lowrank_encoder")
+        self.encoder_v = matrix(*inward, initial.encoder(), "shared_lowrank_encoder")
+        self.decoder = matrix(*outward, initial.decoder(), "shared_lowrank_decoder")
 
 
 class PlainBranch(Branch):
