@@ -71,6 +71,7 @@ COMPRESSED = {"rho": {"compression": "int8_block_exp"}}
     ("model", "names"),
     [
         (fanout(0), "min_latent_total"),
+        (fanout(40, last_layers=1), "base_latent_total"),
         (fanout(40), "min_latent_total latent_total"),
         (fanout(12), "min_latent_total n_embd n_head"),
         (fanout(8) | {"n_head": 8}, "min_latent_total rotary_embedding"),
@@ -128,6 +129,11 @@ PERSIST = {"training.tbptt_chunk_size": 4, "training.tbptt_persist_across_steps"
             "communication .*residual_connector",
         ),
         ({"rho": {"carry_across_tbptt": False}}, PERSIST, "tbptt_persist.*carry_across_tbptt"),
+        (
+            {"rho": {"carry_across_tbptt": False}},
+            {"training.tbptt_chunk_size": 4, "training.gdpo.enabled": True},
+            "gdpo.enabled .*carry_across_tbptt",
+        ),
         (fanout(8), {"parallel.tensor.size": 4}, "tensor.size .*latent_fanout_schedule"),
         (COMPRESSED, {"parallel.tensor.size": 4}, "tensor.size .*rho.compression"),
         (
@@ -169,6 +175,20 @@ def test_a_protocol_fills_in_the_formats(protocol, formats):
     table = tiny_config(model=quant(protocol=protocol, decoder_x_mode="fp16")).model.quant
     assert table.formats("decoder_y") == table.formats("encoder") == formats
     assert table.formats("decoder_x") == (formats[0], "fp16")
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_idle"),
+    [
+        ({"target_modules": ["decoder_x"]}, True),
+        ({"target_modules": ["encoder"], "encoder_mode": "int8"}, True),
+        ({"target_modules": ["encoder"]}, False),
+        ({"target_modules": ["decoder_y"]}, False),
+    ],
+)
+def test_a_weight_format_that_no_target_takes_is_idle(keys, is_idle):
+    idle = idle_keys(tiny_config(model=quant(weight_format="sign1", **keys)))
+    assert ("model.quant.weight_format" in idle) == is_idle
 
 
 def test_quantising_nothing_draws_a_warning(caplog):

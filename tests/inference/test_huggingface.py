@@ -162,6 +162,11 @@ def test_both_spellings_of_rope_are_read():
         ({"model_type": "mamba", "use_bias": True}, "use_bias = true"),
         ({"model_type": "mamba2", "time_step_limit": [0.0, 0.1]}, "time_step_limit = [0.0, 0.1]"),
         ({"model_type": "ultrajax", "format_version": 2}, "format_version = 2"),
+        (
+            {"model_type": "ultrajax", "format_version": 1}
+            | {"model": {"summary_memory": {"enabled": True, "write_trigger_text": "a"}}},
+            "write_trigger_token_ids is missing",
+        ),
     ],
 )
 def test_what_is_unsupported_is_named_before_any_download(tmp_path, monkeypatch, settings, message):

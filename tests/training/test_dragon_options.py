@@ -22,6 +22,7 @@ from tests.support import (
     tiny_program,
 )
 from ultrajax import InputError, load_run, train
+from ultrajax.data import open_data
 from ultrajax.training.trigger import with_encoded_trigger
 
 ONE_LAYER = DRAGON | {"n_layer": 1, "block_size": None}
@@ -74,6 +75,14 @@ def test_a_trigger_text_must_give_a_token(tmp_path):
     config = tiny_config(model=DRAGON | option("summary_memory", write_trigger_text="é"))
     with pytest.raises(InputError, match="write_trigger_text = 'é' encodes to no token"):
         with_encoded_trigger(config, Silent)
+
+
+def test_a_trigger_text_outside_the_vocabulary_draws_a_warning(tmp_path, caplog):
+    for text, warns in (("to", False), ("tZ", True)):
+        model = DRAGON | option("summary_memory", write_trigger_text=text)
+        config = tiny_config(model=model, layer=text_layer(tmp_path))
+        with_encoded_trigger(config, lambda config=config: open_data(config).tokenizer)
+        assert ("not all in the vocabulary" in caplog.text) == warns
 
 
 TRIGGERED = option(

@@ -154,6 +154,14 @@ def test_an_interface_checkpoint_is_the_reference(source, tmp_path, caplog):
     assert "the last 2 heads" in caplog.text
 
 
+def test_weights_that_the_new_model_has_no_place_for_are_named(source, tmp_path, caplog):
+    start, _ = starting_weights(
+        tmp_path, source, from_source(source) | {"model.normalization.affine": False}
+    )
+    np.testing.assert_equal(start[DECODER], weights_of(source)[DECODER])
+    assert "no place for its block.norm.bias, block.norm.gain." in caplog.text
+
+
 def test_launch_errors_leave_no_run(source, tmp_path):
     interface = {"interface_checkpoint_path": str(source)}
     faults = {

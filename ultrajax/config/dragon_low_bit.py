@@ -136,6 +136,9 @@ class QuantConfig(Section):
         for target, key in (("decoder_x", "decoder_x_mode"), ("encoder", "encoder_mode")):
             if target not in self.target_modules:
                 yield key
+        sets_encoder = "encoder" in self.target_modules and self.encoder_mode == self.weight_format
+        if not (sets_encoder or "decoder_y" in self.target_modules):
+            yield "weight_format"
 
 
 @functools.cache  # a run validates its config several times

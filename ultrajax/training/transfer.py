@@ -14,7 +14,7 @@ from ultrajax.errors import InputError
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.weights import Params, Weight
 from ultrajax.optim.parts import is_decoder, is_norm
-from ultrajax.runs.checkpoints import restore
+from ultrajax.runs.checkpoints import restore, stored_shapes
 from ultrajax.runs.directory import tokenizer_dir
 from ultrajax.runs.launch import CheckpointRef, find_checkpoint
 from ultrajax.training.program import Program
@@ -51,6 +51,8 @@ class Transfer:
         init, keys, blueprint = self._init, self._keys, self._program.blueprint
         logger.info("Starting from the weights of %s at step %d.", init.run, init.step)
         loaded = self._load(init, self._loads_tables)
+        if unused := _unused_weights(init, blueprint):
+            logger.warning("This model has no place for its %s.", ", ".join(unused))
         if not keys.given():
             return loaded
         if not self._loads_tables:
@@ -132,6 +134,11 @@ def _with_rms_of(reference: jax.Array, values: jax.Array, per_layer: bool) -> ja
     wanted, found = (jnp.sqrt(jnp.square(x).mean(axes, keepdims=True)) for x in (reference, values))
     usable = (found > 1e-8) & jnp.isfinite(found) & jnp.isfinite(wanted)
     return values * jnp.where(usable, wanted / found, 1)
+
+
+def _unused_weights(checkpoint: CheckpointRef, blueprint: Blueprint) -> list[str]:
+    stored = (name.partition("/") for name in stored_shapes(checkpoint))
+    return [name for kind, _, name in stored if kind == "params" and name not in blueprint.weights]
 
 
 def _find_interface(keys: InitTransferConfig) -> CheckpointRef | None:

@@ -132,7 +132,11 @@ def _own_config(settings: Table) -> Config:
         )
     if not isinstance(settings.get("model"), dict):
         raise InputError("model must be a table")
-    return _run_config(dict(_leaves(settings["model"])), settings.get("block_size"))
+    config = _run_config(dict(_leaves(settings["model"])), settings.get("block_size"))
+    table = getattr(config.model, "summary_memory", None)
+    if table and table.enabled and table.write_trigger_text and not table.write_trigger_token_ids:
+        raise InputError("model.summary_memory.write_trigger_token_ids is missing")
+    return config
 
 
 def _own_tensors(blueprint: Blueprint) -> dict[str, Tensor]:
