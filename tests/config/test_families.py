@@ -95,6 +95,29 @@ def test_a_broken_rule_is_named(model, message):
         tiny_config(model=model)
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *(f"{key}=0" for key in ("n_layer", "n_embd", "n_head", "latent_total", "block_size")),
+        "mlp_internal_dim_multiplier=0",
+        "alibi_slopes=[1, 1, 1, -1]",
+        "initialization.simple_normal_std=0",
+        "initialization.residual_scaling.gain=0",
+        "initialization.neuron_gains.log_sigma=-1",
+        "initialization.neuron_gains.max_gain=0",
+        "initialization.topology_prior.community_count=0",
+        "initialization.topology_prior.bridge_fraction=1.5",
+        *(f"mamba.{key}=0" for key in ("d_state", "expand", "d_conv", "dt_min", "dt_scale")),
+        *(f"mamba.{key}=0" for key in ("ngroups", "norm_eps", "chunk_size", "a_floor")),
+        "mamba.dt_init_floor=0",
+    ],
+)
+def test_a_dragons_value_out_of_range_is_refused(setting):
+    model = mixer(MAMBA3) | {"init": {"topology_prior": {"kind": "modular_bridges"}}}
+    with pytest.raises(InputError, match=re.escape(f"model.{setting.partition('=')[0]}")):
+        tiny_config([f"model.{setting}"], model=model)
+
+
 def test_only_attention_needs_a_window_to_persist():
     hybrid = STACK | {"attention_layers": [0]}
     for model in ({}, STACK, hybrid | {"sliding_window": 4}):

@@ -15,6 +15,8 @@ from tests.kernels.dragon_support import (
 )
 from tests.kernels.support import relative_error
 from ultrajax_kernels.dragon import dragon_gate, dragon_read
+from ultrajax_kernels.dragon.neurons import position_code
+from ultrajax_kernels.phases import turn_fractions
 
 SIZES = (2, 11, 8, 2, 6)
 STARTS = [2, 4, 5]  # in chunks of four: inside one, on an edge, and after a one-token document
@@ -68,6 +70,13 @@ def test_a_read_without_state_returns_none(chunk_size):
     case = on, args = read_case("rope", SIZES, chunk_size=chunk_size)
     assert jax.eval_shape(on("xla"), *args)[1] is None
     assert errors(results(case, "xla"), results(case, "reference")).max() < 1e-5
+
+
+def test_rope_keeps_the_length_of_the_activity():
+    r, fractions = np.abs(random(0, 2, 3, 5, 6)), turn_fractions(frequencies("rope", 6))
+    keys = jax.jit(lambda r: position_code(r, "rope", positions(2, 5), fractions))(r)
+    assert np.abs(keys - r).max() > 1
+    np.testing.assert_allclose(np.linalg.norm(keys, axis=-1), np.linalg.norm(r, axis=-1), 1e-5)
 
 
 def test_decoding_token_by_token_equals_one_call():

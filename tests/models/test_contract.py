@@ -1,5 +1,6 @@
 """What every model must do. An architecture or option joins by adding a line to MODELS."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from etils import epath
 
 from tests.models.dragon_options import COMBINED, OPTIONS
 from tests.models.families import DRAGON, DRE, DRE_MOE, HYBRID, MAMBA1, MAMBA2, MAMBA3, MOE
@@ -19,6 +21,9 @@ from tests.support import (
     random_model,
     random_tokens,
 )
+from ultrajax.runs.checkpoints import Checkpoints, restore
+from ultrajax.runs.lookup import CheckpointRef
+from ultrajax.training.state import from_arrays, to_arrays
 
 GPT2 = {"norm": "layer", "position": "learned", "max_positions": 16, "bias": True}
 MODELS = {
@@ -73,14 +78,15 @@ def in_one_call(name, tokens=TOKENS):
     return np.asarray(differentiated(name)(built(name)[1], tokens)[1])
 
 
-def in_pieces(name, cuts, tokens=TOKENS, starts=None):
-    """(logits, final state)."""
+def in_pieces(name, cuts, tokens=TOKENS, starts=None, between=lambda carry, _: carry):
+    """(logits, final state). `between` is given each call's state and the tokens read so far."""
     blueprint, _, call = built(name)
     shapes = jax.eval_shape(lambda: blueprint.init_carry(len(tokens), cuts[-1], jnp.float32))
     carry, pieces = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes), []
     for first, last in itertools.pairwise([0, *cuts]):
         piece_starts = None if starts is None else starts[:, first:last]
         logits, carry = call(tokens[:, first:last], carry, piece_starts)
+        carry = between(carry, last)
         pieces.append(logits)
     return np.concatenate(pieces, axis=1), jax.device_get(carry)
 
@@ -103,6 +109,21 @@ def test_calls_with_carried_state_equal_one_call(name):
     assert_trees_close((uneven[0], by_token[0]), (in_one_call(name),) * 2, 2e-5)
     if "dre" not in MODELS[name]:  # whose caches differ in the slots that hold no token
         assert_trees_close(uneven[1], by_token[1], 2e-5)
+
+
+@for_each_model()
+def test_a_state_from_a_checkpoint_continues_bit_for_bit(name, tmp_path):
+    def reloaded(carry, read):
+        if read != 7:  # within a chunk of every size
+            return carry
+        with contextlib.closing(Checkpoints(epath.Path(tmp_path), keep=1)) as checkpoints:
+            checkpoints.save(read, to_arrays(carry), meta={})
+        like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), carry)
+        arrays = restore(CheckpointRef(epath.Path(tmp_path / str(read)), read, {}), to_arrays(like))
+        return from_arrays(jax.device_get(arrays), like)
+
+    cuts = [6, 7, LENGTH]
+    np.testing.assert_equal(in_pieces(name, cuts, between=reloaded), in_pieces(name, cuts))
 
 
 @for_each_model()

@@ -134,6 +134,10 @@ CRITICAL = (0.02, (D + N) ** -0.5 / 2, (H * N + D) ** -0.5 / 2, 0.02)
         ),
         ({"kind": "near_critical"}, CRITICAL),
         (
+            {"kind": "near_critical", "residual_scaling": {"kind": "disabled"}},
+            np.multiply(CRITICAL, (1, 2, 2, 1)),
+        ),
+        (
             {"kind": "he_glorot"},
             (D**-0.5, math.sqrt(2 / D), math.sqrt(2 / (H * N + D)), math.sqrt(2 / (D + 128))),
         ),

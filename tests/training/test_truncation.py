@@ -82,7 +82,10 @@ def test_two_persisted_blocks_equal_one_pass_except_in_a_lane_that_is_reset(mode
     assert expected != pytest.approx(unbroken, abs=1e-4)
 
 
-@pytest.mark.parametrize("model", [HYBRID | WINDOW, DRAGON | ONE_LAYER, slow(TRANSFORMER | WINDOW)])
+@pytest.mark.parametrize(
+    "model",
+    [HYBRID | WINDOW, DRAGON | ONE_LAYER, slow(TRANSFORMER | WINDOW), slow(MAMBA1), slow(MAMBA3)],
+)
 def test_a_resume_in_mid_document_changes_no_bit(model, tmp_path):
     def run(name, stop=None):
         keys = PERSIST | {
