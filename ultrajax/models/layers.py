@@ -63,6 +63,13 @@ def look_up(table: jax.Array, ctx: Context) -> jax.Array:
     return ctx.mode.sum_over("vocab", rows(table, ids))
 
 
+def rejoin(stream: jax.Array, branch: jax.Array) -> jax.Array:
+    """Their sum, taken as matrices. The branch's last product can then add the stream as it goes,
+    without the copy that XLA makes of a reshaped operand that is needed again."""
+    width = stream.shape[-1]
+    return (stream.reshape(-1, width) + branch.reshape(-1, width)).reshape(stream.shape)
+
+
 def normalize(x: jax.Array, eps: float, *, center: bool) -> jax.Array:
     """Unit mean square over the last axis, in float32."""
     x = x.astype(jnp.float32)

@@ -4,7 +4,6 @@ A warp holds a whole token in its registers, so no sum leaves the warp.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -45,18 +44,16 @@ def _rms_norm(eps: float, x: jax.Array, gain: jax.Array) -> tuple[jax.Array, jax
 
 @functools.partial(jax.jit, static_argnums=0)
 def _forward(eps: float, x: jax.Array, gain: jax.Array) -> tuple[jax.Array, jax.Array]:
-    # The stream is written anew, as the next product adds into it while x is kept for later.
-    def body(x_ref: Any, gain_ref: Any, normed: Any, stream: Any) -> None:
+    def body(x_ref: Any, gain_ref: Any, normed: Any) -> None:
         gains = _load(gain_ref)
 
         def normalize(rows: Any, _: None) -> None:
             values = _load(x_ref.at[rows])
             normed[rows] = (values * _inverse_rms(values, eps) * gains).astype(x.dtype)
-            stream[rows] = values.astype(x.dtype)
 
         _over_tokens(normalize, None)
 
-    return tuple(_launch(body, "forward", [x, x], x, _per_warp(gain)))
+    return _launch(body, "forward", [x], x, _per_warp(gain))[0], x
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -74,7 +71,7 @@ def _backward(
             dx[rows] = (passing + scale * (dunit - unit * _mean(dunit * unit))).astype(x.dtype)
             return dgain + incoming * unit
 
-        zeros = plgpu.layout_cast(jnp.zeros(gain_ref.shape, jnp.float32), _layout(len(gain)))
+        zeros = plgpu.layout_cast(jnp.zeros(gain_ref.shape, jnp.float32), _layout())
         dgains[lax.axis_index("block")] = _over_tokens(differentiate, zeros)
 
     partial_sums = jax.ShapeDtypeStruct((len(x) // BLOCK_TOKENS, WARPS, len(gain)), jnp.float32)
@@ -108,15 +105,15 @@ def _per_warp(gain: jax.Array) -> jax.Array:
     return jnp.broadcast_to(gain, (WARPS, len(gain)))
 
 
-def _layout(width: int) -> Any:
-    vector = math.gcd(width // LANES, 8)
+def _layout() -> Any:
+    vector = 4  # of float32, the 16 bytes that a thread may store at once
     tiling = plgpu.Tiling(((WARPS, LANES * vector), (vector,)))
     return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
 
 
 def _load(ref: Any) -> jax.Array:
     """[WARPS, D] in float32."""
-    return plgpu.load(ref, layout=_layout(ref.shape[1]), optimized=False).astype(jnp.float32)
+    return plgpu.load(ref, layout=_layout(), optimized=False).astype(jnp.float32)
 
 
 def _mean(values: jax.Array) -> jax.Array:
