@@ -2,8 +2,11 @@
 
 The gate's and the up projection's columns are interleaved a piece at a time, so that one tile
 holds both halves of its hidden units. The other four products are cuBLAS's.
+
+The up projection is never stored: the backward pass divides it out of the hidden units.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -41,13 +44,13 @@ def _swiglu(x: jax.Array, both: jax.Array, down: jax.Array) -> jax.Array:
 
 
 def _forward(x: jax.Array, both: jax.Array, down: jax.Array) -> tuple[jax.Array, _Saved]:
-    projected, hidden = activate(x, both)
-    return hidden @ down, (x, both, down, projected, hidden)
+    gate, hidden = activate(x, both)
+    return hidden @ down, (x, both, down, gate, hidden)
 
 
 def _backward(saved: _Saved, dy: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    x, both, down, projected, hidden = saved
-    dprojected = differentiate(dy, down, projected)
+    x, both, down, gate, hidden = saved
+    dprojected = differentiate(dy, down, (gate, hidden))
     return dprojected @ both.T, x.T @ dprojected, hidden.T @ dy
 
 
@@ -60,24 +63,23 @@ def _sigmoid(x: jax.Array) -> jax.Array:
 
 @jax.jit
 def activate(x: jax.Array, both: jax.Array, groups: jax.Array | None = None) -> list[jax.Array]:
-    """x @ both, [N, 2F], and the hidden units, [N, F]. `groups` is `tiled_product`'s."""
+    """The gate and the hidden units, each [N, F]. `groups` is `tiled_product`'s."""
+    # So that there is something to divide by, where weights or inputs are zero.
+    least = max(float(jnp.finfo(x.dtype).tiny), 2.0**-40)
 
-    def finish(product: jax.Array, tile: Tile, projected: Any, hidden: Any) -> None:
+    def finish(product: jax.Array, tile: Tile, *outputs: Any) -> None:
         gate, up = product[:, :PIECE], product[:, PIECE:]
-        tile.buffers[0], tile.buffers[1] = gate.astype(x.dtype), up.astype(x.dtype)
-        tile.store([tile.piece(projected, index, 2) for index in range(2)])
-        activated = (gate * _sigmoid(gate) * up).astype(x.dtype)
-        tile.wait_until_free()
-        tile.buffers[0] = activated
-        tile.store([tile.piece(hidden, 0, 1)])
+        gate = jnp.where(jnp.abs(gate) < least, least, gate)
+        tile.buffers[0] = gate.astype(x.dtype)
+        tile.buffers[1] = (gate * _sigmoid(gate) * up).astype(x.dtype)
+        tile.store([tile.piece(output, 0, 1) for output in outputs])
 
-    widths = (both.shape[-1], both.shape[-1] // 2)
     return tiled_product(
         x,
         both,
         transposed=False,
         finish=finish,
-        out_type=[jax.ShapeDtypeStruct((len(x), width), x.dtype) for width in widths],
+        out_type=[jax.ShapeDtypeStruct((len(x), both.shape[-1] // 2), x.dtype)] * 2,
         name="swiglu_forward",
         groups=groups,
     )
@@ -85,40 +87,39 @@ def activate(x: jax.Array, both: jax.Array, groups: jax.Array | None = None) -> 
 
 @jax.jit
 def differentiate(
-    dy: jax.Array, down: jax.Array, projected: jax.Array, groups: jax.Array | None = None
+    dy: jax.Array, down: jax.Array, projected: Sequence[jax.Array], groups: jax.Array | None = None
 ) -> jax.Array:
-    """The gradient of `projected`, [N, 2F]. That of the hidden units never leaves the chip."""
+    """The gradient of x @ both, [N, 2F], from the results of `activate`.
 
-    def pair(tile: Tile, ref: Any, half: int) -> list[Any]:
-        return [tile.piece(ref, 2 * half + index, 4) for index in range(2)]
+    That of the hidden units never leaves the chip.
+    """
 
-    def prepare(tile: Tile, projected: Any, _: Any) -> None:
-        tile.load(pair(tile, projected, 0))
+    def load(tile: Tile, saved: Sequence[Any], half: int) -> None:
+        tile.load([tile.piece(ref, half, 2) for ref in saved])
 
-    def finish(product: jax.Array, tile: Tile, projected: Any, dprojected: Any) -> None:
+    def finish(product: jax.Array, tile: Tile, saved: Sequence[Any], dprojected: Any) -> None:
         for half in range(2):
             if half:
-                tile.load(pair(tile, projected, half))
+                load(tile, saved, half)
             plgpu.barrier_wait(tile.loaded)
             for top in (0, PIECE):  # a quarter of the tile at a time, to stay within the registers
                 rows = slice(top, top + PIECE)
                 dhidden = product[rows, half * PIECE : (half + 1) * PIECE]
-                gate, up = (tile.buffers[index, rows].astype(jnp.float32) for index in range(2))
+                gate, hidden = (tile.buffers[index, rows].astype(jnp.float32) for index in range(2))
                 sigmoid = _sigmoid(gate)
-                silu = gate * sigmoid
-                dgate = dhidden * up * (sigmoid + silu * (1 - sigmoid))
+                dgate = dhidden * hidden * (1 / gate + (1 - sigmoid))
                 tile.buffers[0, rows] = dgate.astype(dy.dtype)
-                tile.buffers[1, rows] = (dhidden * silu).astype(dy.dtype)
-            tile.store(pair(tile, dprojected, half))
+                tile.buffers[1, rows] = (dhidden * gate * sigmoid).astype(dy.dtype)
+            tile.store([tile.piece(dprojected, 2 * half + index, 4) for index in range(2)])
 
     return tiled_product(
         dy,
         down,
-        projected,
+        list(projected),
         transposed=True,
-        prepare=prepare,
+        prepare=lambda tile, saved, _: load(tile, saved, 0),
         finish=finish,
-        out_type=[jax.ShapeDtypeStruct(projected.shape, dy.dtype)],
+        out_type=[jax.ShapeDtypeStruct((len(dy), 2 * down.shape[-2]), dy.dtype)],
         name="swiglu_backward",
         groups=groups,
     )[0]
