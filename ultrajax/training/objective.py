@@ -57,16 +57,16 @@ class Objective:
         self, model: LanguageModel, features: jax.Array, piece: Tokens, step: Step
     ) -> jax.Array:
         """The piece's part of the mean cross-entropy."""
-        total = cross_entropy(
+        # Divided here, the head's gradient needs no pass of its own to be scaled.
+        return cross_entropy(
             features,
             model.head(),
             piece.targets,
-            piece.weights,
+            piece.weights / step.targets,
             vocab_size=model.vocab_size,
             vocab_axis=self.placement.vocab_axis,
             backend=self.placement.blueprint.config.backend("cross_entropy"),
         )
-        return total / step.targets
 
     def aux(self, aux: Aux, piece: Tokens, step: Step) -> Aux:
         """From sums over the piece's rows to its part of the means over the step's."""
