@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 LOSS_TOLERANCE = 2e-3
 GRADIENT_TOLERANCE = 5e-2  # of any one weight's gradient, after bfloat16 through every layer
+LONGEST_PROFILED_MS = 1000  # a longer step has so many kernels that its trace takes minutes
 ONE_ROW = {"training.batch_size": 1, "training.gradient_accumulation_steps": 1}
 # Scanning keeps the reference quick to compile, and recomputing keeps its attention in memory.
 REFERENCE = {
@@ -66,7 +67,7 @@ def _measure(
     call = partial(stepper.step, batch)
     gib = peak_gib(call)
     ms = stepper.step_ms(batch)
-    if profile:
+    if profile and ms < LONGEST_PROFILED_MS:
         print_profile(call)
     # A step that is skipped as non-finite is not the step that we mean to time.
     if not np.isfinite(call()["grad_norm"]):
