@@ -10,12 +10,12 @@ from ultrajax_kernels import mosaic
 from ultrajax_kernels.selective_scan.call import Call
 from ultrajax_kernels.selective_scan.gpu_backward import backward
 from ultrajax_kernels.selective_scan.gpu_forward import forward
-from ultrajax_kernels.selective_scan.gpu_segments import entering, reshape_rows
+from ultrajax_kernels.selective_scan.gpu_segments import PIECES, entering, reshape_rows
 from ultrajax_kernels.selective_scan.gpu_tile import Tile
 
 # The forward and the backward tile by state size, tuned on an H100. A pair shares its chunk.
 TILES = {
-    16: (Tile(16, chunk=16, group=8, width=2), Tile(16, chunk=16, group=4, width=4)),
+    16: (Tile(16, chunk=16, group=16, width=2), Tile(16, chunk=16, group=8, width=2)),
     32: (Tile(32, chunk=16, group=8, width=2), Tile(32, chunk=16, group=4, width=2)),
     64: (Tile(64, chunk=16, group=4, width=1), Tile(64, chunk=16, group=4, width=1)),
 }
@@ -33,7 +33,8 @@ class Plan:
 
     def pad(self, call: Call) -> Call:
         channels = max(self.forward.channels, self.backward.channels)
-        return call.padded(self.segments * self.forward.chunk, channels, self.forward.entries)
+        pieces = self.segments * PIECES if self.segments > 1 else 1
+        return call.padded(pieces * self.forward.chunk, channels, self.forward.entries)
 
 
 def plan_for(call: Call) -> Plan:

@@ -15,6 +15,8 @@ from ultrajax_kernels.selective_scan.call import AXES, Call
 from ultrajax_kernels.selective_scan.gpu_forward import advance
 from ultrajax_kernels.selective_scan.gpu_tile import Refs, Tile, barrier
 
+PIECES = 2  # of a segment in the cheap kernel, which skips each row's last segment
+
 
 def reshape_rows(call: Call, rows: int) -> Call:
     """Cuts each row into equal segments, or joins them again, so that there are `rows` rows."""
@@ -36,21 +38,28 @@ def entering(
     rows, count = len(outer), len(segments.v) // len(outer)
     if count == 1:
         return outer
-    decay = jnp.exp(segments.step_sizes().sum(1)[:, None] * segments.decay_rate.T)
-    if segments.starts is not None:
-        decay = jnp.where(segments.starts.any(1)[:, None, None], 0, decay)
-    decay, own = (x.reshape(rows, count, *x.shape[1:]) for x in (decay, _own(segments, tile, dy)))
+    pieces, per_row = reshape_rows(segments, rows * count * PIECES), count * PIECES
+    needed = range(per_row - PIECES) if dy is None else range(PIECES, per_row)
+
+    def of_needed(x: jax.Array) -> jax.Array:
+        return x.reshape(rows, per_row, *x.shape[1:])[:, needed.start : needed.stop]
+
+    decay = jnp.exp(of_needed(pieces.step_sizes()).sum(2)[:, :, None] * pieces.decay_rate.T)
+    if pieces.starts is not None:
+        decay = jnp.where(of_needed(pieces.starts).any(2)[..., None, None], 0, decay)
+    own = _own(pieces, tile, dy, per_row, needed).reshape(decay.shape)
     direction = 1 if dy is None else -1
     states = [outer]
-    for index in range(count)[::direction][:-1]:
+    for index in range(len(needed))[::direction]:
         states.append(decay[:, index] * states[-1] + own[:, index])
-    return jnp.stack(states[::direction], axis=1).reshape(-1, *outer.shape[1:])
+    return jnp.stack(states[::PIECES][::direction], axis=1).reshape(-1, *outer.shape[1:])
 
 
-def _own(call: Call, tile: Tile, dy: jax.Array | None) -> jax.Array:
-    """Each row's last state if its first is zero; given dy, the converse for their gradients."""
+def _own(call: Call, tile: Tile, dy: jax.Array | None, per_row: int, needed: range) -> jax.Array:
+    """Each needed piece's last state if its first is zero; given dy, the converse for gradients."""
+    count = len(call.v) // per_row * len(needed)
     reverse = dy is not None
-    streams = tile.streams(call) | ({} if dy is None else {"dy": dy})
+    streams = tile.streams(call) | ({} if dy is None else {"dy": dy.reshape(call.v.shape)})
     for unused in ("v", "write") if reverse else ("read", "gate"):
         streams.pop(unused, None)
 
@@ -73,13 +82,16 @@ def _own(call: Call, tile: Tile, dy: jax.Array | None) -> jax.Array:
             barrier()
             return h
 
-        h = tile.over_chunks(chunk, streams, tile.zeros(), reverse=reverse)
-        tile.own_state(out.at[jax.lax.axis_index("row")])[...] = h
+        index = jax.lax.axis_index("row")
+        piece = index + jax.lax.div(index, len(needed)) * PIECES + needed.start
+        h = tile.over_chunks(chunk, streams, tile.zeros(), reverse=reverse, row=piece)
+        tile.own_state(out.at[index])[...] = h
 
     kernel = tile.kernel(
         selective_scan_segments,
         call,
-        out_type=tile.state_type(call, len(call.v)),
+        count,
+        out_type=tile.state_type(call, count),
         scratch_types=[tile.staging("size", "d_readout" if reverse else "written")],
     )
     return tile.join(kernel(streams, tile.constants(call)))

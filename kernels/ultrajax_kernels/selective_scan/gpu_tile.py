@@ -170,10 +170,19 @@ class Tile:
         return {"rate": self.load_state(self.own_state(refs["rate"])), **slabs}
 
     def over_chunks(
-        self, body: Callable[..., Any], streams: Refs, carry: Any, *, reverse: bool = False
+        self,
+        body: Callable[..., Any],
+        streams: Refs,
+        carry: Any,
+        *,
+        reverse: bool = False,
+        row: jax.Array | None = None,
     ) -> Any:
-        """Folds `body(chunk's index, its inputs in shared memory, carry)` over this block's row."""
-        row, block = jax.lax.axis_index("row"), jax.lax.axis_index("block")
+        """Folds `body(chunk's index, its inputs in shared memory, carry)` over a row.
+
+        By default that is the one which the grid gives this block.
+        """
+        row, block = jax.lax.axis_index("row") if row is None else row, jax.lax.axis_index("block")
         count = streams["step"].shape[1] // self.chunk
 
         def position(index: Any) -> Any:
@@ -200,11 +209,12 @@ class Tile:
             init_carry=carry,
         )(*(ref.at[row] for ref in streams.values()))
 
-    def kernel(self, body: Callable[..., None], call: Call, **options: Any) -> Callable[..., Any]:
-        rows, _, channels, _ = call.sizes
+    def kernel(
+        self, body: Callable[..., None], call: Call, rows: int | None = None, **options: Any
+    ) -> Callable[..., Any]:
         return mosaic.kernel(
             body,
-            grid=(rows, channels // self.channels),
+            grid=(rows or call.sizes[0], call.sizes[2] // self.channels),
             grid_names=("row", "block"),
             # Mosaic would put two barriers around every store to shared memory. The kernels call
             # `barrier` instead, wherever one thread reads or overwrites what another has touched.
