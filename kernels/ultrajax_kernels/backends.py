@@ -36,6 +36,11 @@ class Target:
     compute_capability: tuple[int, int] | None = None  # NVIDIA GPUs only
     interpret: bool = False  # Pallas kernels run in their interpreter, on the CPU
 
+    @property
+    def is_tpu_before_v5(self) -> bool:
+        """These have at most 16 MiB of VMEM, and fewer ways to move values between lanes."""
+        return self.device_kind.startswith(("TPU v2", "TPU v3", "TPU v4"))
+
 
 # A JAX user context is part of the key of every trace cache, so no target sees another's choice.
 _target = jax.make_user_context(None)

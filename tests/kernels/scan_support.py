@@ -9,7 +9,7 @@ from tests.kernels import support
 from tests.kernels.support import H100, needs_pallas
 from ultrajax_kernels import backends
 
-V5E = ("tpu", "TPU v5 lite")
+V4, V5E = ("tpu", "TPU v4"), ("tpu", "TPU v5 lite")
 TARGETS = {"gpu": H100, "tpu": V5E}
 
 

@@ -117,6 +117,7 @@ def layer(sizes, backend="auto", code="rope", dtype=BF16, threshold=0.0, rate=0.
         (H100, SHAKESPEARE, BF16, "pallas"),
         (V5E, SHAKESPEARE, BF16, "pallas"),
         (V5E, (32, 300, 256, 4, 8192), BF16, "xla"),
+        (V5E, (1, 128, 256, 4, 8192), BF16, "xla"),
         (H100, BDH25M, jnp.float32, "xla"),
         (H100, (32, 1, 256, 4, 8192), BF16, "xla"),
         (H100, (32, 512, 384, 4, 8192), BF16, "xla"),
@@ -178,7 +179,16 @@ def test_the_benchmark_compiles_for_tpus(chip):
 
 @slow
 @pytest.mark.compiles
-@pytest.mark.parametrize("sizes", [BDH25M, SHAKESPEARE, (4, 2048, 256, 4, 4096)])
-def test_on_a_tpu_auto_takes_no_more_memory_than_xla(sizes):
-    auto, xla = (compile_for_tpu(*layer(sizes, b)).memory_analysis() for b in ("auto", "xla"))
-    assert auto.temp_size_in_bytes <= xla.temp_size_in_bytes
+@pytest.mark.parametrize(
+    ("sizes", "chip"),
+    [
+        (BDH25M, "v5e"),
+        (BDH25M, "v6e"),
+        (SHAKESPEARE, "v5e"),
+        ((4, 2048, 256, 4, 4096), "v5e"),
+        ((2, 512, 256, 4, 8192), "v5e"),  # the fewest tokens at which it takes the kernels
+    ],
+)
+def test_on_a_tpu_auto_takes_no_more_memory_than_xla(sizes, chip):
+    auto, xla = (compile_for_tpu(*layer(sizes, b), chip=chip) for b in ("auto", "xla"))
+    assert auto.memory_analysis().temp_size_in_bytes <= xla.memory_analysis().temp_size_in_bytes

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from tests.kernels import support
-from tests.kernels.scan_support import V5E, both_passes, bytes_on_tpu, resized
+from tests.kernels.scan_support import V4, V5E, both_passes, bytes_on_tpu, resized
 from tests.kernels.support import H100, needs_pallas, with_gradients
 from tests.kernels.test_selective_scan import make_inputs, op, scan
 from ultrajax_kernels import backends
@@ -29,6 +29,7 @@ def abstract_inputs(*sizes, dtype=jnp.bfloat16):
         (("gpu", "NVIDIA A100", "8.0"), BENCHMARK, "xla"),
         (V5E, BENCHMARK, "pallas"),
         (V5E, (8, 4000, 2048, 16), "xla"),
+        (V4, BENCHMARK, "xla"),
     ],
 )
 def test_what_auto_takes(target, sizes, expected):

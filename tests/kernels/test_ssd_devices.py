@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.accuracy.ssd import random_inputs, recurrence
 from tests.kernels import support
-from tests.kernels.scan_support import V5E, both_passes, bytes_on_tpu, in_form, resized
+from tests.kernels.scan_support import V4, V5E, both_passes, bytes_on_tpu, in_form, resized
 from tests.kernels.support import H100, needs_pallas
 from ultrajax_kernels import backends
 
@@ -31,6 +31,8 @@ def abstract_inputs(sizes, dtype=jnp.bfloat16, options=False):
         (("gpu", "NVIDIA A100", "8.0"), MAMBA2, jnp.bfloat16, "xla"),
         (V5E, MAMBA2, jnp.bfloat16, "pallas"),
         (V5E, (8, 4000, *MAMBA2[2:]), jnp.bfloat16, "xla"),
+        (V4, (2, 1024, 128, 64, 1, 128, 0), jnp.bfloat16, "xla"),
+        (V4, (2, 1024, 8, 256, 1, 256, 0), jnp.bfloat16, "xla"),
     ],
 )
 def test_what_auto_takes(target, sizes, dtype, expected):

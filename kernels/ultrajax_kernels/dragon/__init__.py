@@ -19,6 +19,7 @@ from ultrajax_kernels.varying import vary_like
 __all__ = ["dragon_gate", "dragon_read", "shared_drive"]
 
 _TOKEN_BLOCK = 128  # the kernels pad rows to a multiple of this
+_FEWEST_TPU_TOKENS = 1024  # of all rows; with fewer, the kernels' copies of the weights dominate
 
 
 def dragon_read(
@@ -129,9 +130,10 @@ def dragon_gate(
 def _order(call: Read | Gate) -> tuple[str, ...]:
     """The back ends that `auto` tries."""
     _, width, neurons = call.encoder.shape
-    tokens = call.u.shape[1]
+    rows, tokens, _ = call.u.shape
     pays = tokens >= _TOKEN_BLOCK
     if backends.current_target().platform == "tpu":
         # Elsewhere padding, or the partial sums of small slabs, may take more memory than is saved.
         pays = tokens % _TOKEN_BLOCK == 0 and neurons % 1024 == 0 and width <= 256
+        pays &= rows * tokens >= _FEWEST_TPU_TOKENS
     return ("pallas", "xla") if pays else ("xla",)

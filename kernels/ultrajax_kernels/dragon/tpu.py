@@ -31,7 +31,7 @@ VMEM_BYTES = 48 * 2**20
 
 def unsupported(call: Read | Gate) -> str | None:
     _, width, neurons = call.encoder.shape
-    if any(old in backends.current_target().device_kind for old in ("v2", "v3", "v4")):
+    if backends.current_target().is_tpu_before_v5:
         return "it needs the VMEM of a TPU v5 or later"
     if call.u.dtype not in (jnp.bfloat16, jnp.float32):
         return f"it needs bfloat16 or float32, not {call.u.dtype}"

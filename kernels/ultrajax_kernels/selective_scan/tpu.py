@@ -31,6 +31,8 @@ Refs = dict[str, Any]
 
 
 def unsupported(call: Call) -> str | None:
+    if backends.current_target().is_tpu_before_v5:
+        return "its backward pass needs a TPU v5 or later"
     for array in (call.v, call.step, call.gate):
         if array is not None and array.dtype not in (jnp.bfloat16, jnp.float32):
             return f"it needs bfloat16 or float32, not {array.dtype}"

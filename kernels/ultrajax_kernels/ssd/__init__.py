@@ -97,10 +97,13 @@ def _run(call: Call, backend: str) -> tuple[jax.Array, Any]:
 
 
 def _order(call: Call) -> tuple[str, ...]:
-    tokens, size = call.write.shape[1], call.write.shape[3]
-    if backends.current_target().platform == "tpu":
+    (_, tokens, heads, width), (groups, size) = call.v.shape, call.write.shape[2:]
+    target = backends.current_target()
+    if target.platform == "tpu":
         # Other shapes are padded, and the copies cost more memory than the kernel saves.
         use_kernel = tokens % 128 == 0 and size % 128 == 0
+        if target.is_tpu_before_v5:  # larger states may overflow its VMEM
+            use_kernel &= max(width, size) <= 128 and heads // groups * width * size <= 2**19
     else:
         use_kernel = tokens >= 64  # the GPU kernel pads shorter calls, such as decoding steps
     return ("pallas", "xla") if use_kernel else ("xla",)
