@@ -1,5 +1,6 @@
 """Block sizes of the attention kernels, chosen by timing them on an H100."""
 
+import functools
 from typing import NamedTuple
 
 from ultrajax_kernels.mosaic import MULTIPROCESSORS
@@ -11,6 +12,7 @@ class Tiles(NamedTuple):
     stages: int  # blocks in shared memory
     overlap: bool = True  # of one step's products with the arithmetic of another
     grid: int = MULTIPROCESSORS  # thread blocks, at most
+    in_registers: int = 0  # owned matrices, at most; this spares shared memory's bandwidth
 
 
 class Tiling(NamedTuple):
@@ -20,7 +22,9 @@ class Tiling(NamedTuple):
 
 
 def choose(width: int, has_dropout: bool) -> Tiling:
+    held = 0 if has_dropout else 3  # the hash needs those registers
+    queries = functools.partial(Tiles, block=64, overlap=has_dropout, in_registers=held)
     if width == 64:
-        return Tiling(Tiles(3, 128, 4), Tiles(3, 64, 6), Tiles(2, 64, 6))
+        return Tiling(Tiles(3, 128, 4), queries(3, stages=6), Tiles(2, 64, 6, in_registers=held))
     stages = 2 if has_dropout else 3  # three leave no room for the seeds
-    return Tiling(Tiles(2, 128, 2), Tiles(2, 64, stages), Tiles(2, 64, stages, overlap=False))
+    return Tiling(Tiles(2, 128, 2), queries(2, stages=stages), Tiles(2, 64, stages, overlap=False))
