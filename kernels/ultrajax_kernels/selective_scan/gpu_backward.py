@@ -55,7 +55,8 @@ def backward(
     scratch = [
         tile.staging("size", "written", "d_readout"),
         {name: plgpu.SMEM(x.shape, x.dtype) for name, x in partials.items()},
-        plgpu.SMEM((tile.groups, *tile.shape), jnp.float32),
+        # The last group's stays in registers, which lets two gated blocks share a multiprocessor.
+        plgpu.SMEM((max(tile.groups - 1, 1), *tile.shape), jnp.float32),
     ]
 
     def selective_scan_backward(*refs: Any) -> None:
@@ -98,21 +99,21 @@ def _kernel(
         barrier()
 
         def recompute(group: Any, h: jax.Array) -> jax.Array:
+            group_states[group] = h  # read again only by the thread that wrote it
             for k in range(tile.group):
                 h, _ = advance(tile, h, rate, staged, inputs, group * tile.group + k)
-            group_states[group + 1] = h  # read again only by the thread that wrote it
             return h
 
-        jax.lax.fori_loop(0, tile.groups - 1, recompute, tile.load_state(group_states.at[0]))
+        h = jax.lax.fori_loop(0, tile.groups - 1, recompute, tile.load_state(group_states.at[0]))
 
         def walk_back(done: Any, carry: Any) -> Any:
-            dh, d_rate, sums = carry
+            h, dh, d_rate, sums = carry
             group = tile.groups - 1 - done
-            h = tile.load_state(group_states.at[group])
             dh, d_rate = _through_states(tile, h, dh, d_rate, rate, staged, inputs, partials, group)
             barrier()
             gradients = _through_slabs(tile, tile.load_slabs(inputs, group), constants, partials)
             by_entry = {name: _sum_over_lanes(partials[name]) for name in _BY_ENTRY}
+            h = tile.load_state(group_states.at[jnp.maximum(group - 1, 0)])
             barrier()
             tokens = pl.ds(index * tile.chunk + group * tile.group, tile.group)
             for name in _BY_TOKEN:
@@ -121,9 +122,9 @@ def _kernel(
                     ref[...] = gradients[name].astype(ref.dtype)
             for name in _BY_ENTRY:
                 out[name][row, block, tokens] = by_entry[name]
-            return dh, d_rate, {name: total + gradients[name] for name, total in sums.items()}
+            return h, dh, d_rate, {name: total + gradients[name] for name, total in sums.items()}
 
-        return jax.lax.fori_loop(0, tile.groups, walk_back, carry)
+        return jax.lax.fori_loop(0, tile.groups, walk_back, (h, *carry))[1:]
 
     sums = {name: tile.zero_slab() for name in constants if name != "rate"}
     carry = (tile.load_state(tile.own_state(d_last.at[row])), tile.zeros(), sums)

@@ -221,6 +221,7 @@ class Tile:
             compiler_params=plgpu.CompilerParams(
                 lowering_semantics=plgpu.LoweringSemantics.Lane,
                 approx_math=True,
+                reduction_scratch_bytes=0,  # or two backward blocks would not fit side by side
                 unsafe_no_auto_barriers=True,
             ),
             **options,
