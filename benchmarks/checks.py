@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ultrajax import runtime
 from ultrajax_kernels.backends import UnsupportedBackend
 
 TOLERANCE = 1e-2  # of any output or gradient, relative by norm
@@ -77,7 +78,8 @@ def refusal_check(name: str, op: Op, shapes: Sequence[Any]) -> Check:
 
 
 def _with_gradients(op: Op, backend: str) -> Callable[[Any, Any], dict[str, np.ndarray]]:
-    @jax.jit
+    # With XLA's autotuning, compiling would take minutes.
+    @partial(jax.jit, compiler_options=runtime.compiler_options(jax.default_backend()))
     def both_passes(arguments: Any, cotangent: Any) -> dict[str, Any]:
         output, backward = jax.vjp(partial(op, backend=backend), *arguments)
         results = {"output": output, "gradient": backward(cotangent)}

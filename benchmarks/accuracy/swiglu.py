@@ -9,13 +9,20 @@ from benchmarks.checks import Check, accuracy_check, normal
 from ultrajax_kernels import swiglu
 
 
-def check(tokens: int, width: int, hidden: int, dtype: Any) -> Check:
+def check(tokens: int, width: int, hidden: int, dtype: Any, scale: float = 1) -> Check:
     def inputs() -> list[np.ndarray]:
         shapes = [(width, hidden), (width, hidden), (hidden, width)]
         weights = [normal(seed, *shape) / shape[0] ** 0.5 for seed, shape in enumerate(shapes, 1)]
-        return [array.astype(dtype) for array in (normal(0, tokens, width), *weights)]
+        weights[0][:, ::7] = 0  # the kernel divides by the gate
+        return [array.astype(dtype) for array in (scale * normal(0, tokens, width), *weights)]
 
-    return accuracy_check(f"{tokens} x {width} x {hidden} {np.dtype(dtype)}", swiglu, inputs)
+    name = f"{tokens} x {width} x {hidden} {np.dtype(dtype)} at scale {scale}"
+    return accuracy_check(name, swiglu, inputs)
 
 
-CHECKS = [check(128, 128, 128, jnp.float16), check(128 * 37, 384, 128 * 11, jnp.bfloat16)]
+CHECKS = [
+    check(128, 128, 128, jnp.float16),
+    check(128, 128, 128, jnp.float16, scale=0.1),
+    check(128 * 37, 384, 128 * 11, jnp.bfloat16),
+    check(128 * 64, 128, 256, jnp.bfloat16, scale=1e-3),
+]

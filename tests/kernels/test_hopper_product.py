@@ -61,8 +61,11 @@ def interpreted(monkeypatch):
 
 
 @needs_pallas
-def test_interpreted_swiglu(interpreted):
-    assert_swiglu_is_right(*swiglu_inputs(128, 128, 384))
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(jnp.float16, marks=pytest.mark.slow)])
+def test_interpreted_swiglu_with_some_gates_at_zero(interpreted, dtype):
+    x, gate, up, down = swiglu_inputs(128, 128, 384, dtype)
+    gate = gate * (np.arange(384) % 3 > 0)
+    assert_swiglu_is_right(x, gate, up, down)
 
 
 @needs_pallas

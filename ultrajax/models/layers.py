@@ -12,6 +12,7 @@ from ultrajax.models.initializers import Initializer, constant
 from ultrajax.models.ordered_rows import ordered_rows, table_rows
 from ultrajax.models.weights import Group, weight
 from ultrajax_kernels import rms_norm
+from ultrajax_kernels.linear import linear
 
 SUMMED = "summed"  # tells a checkpoint policy that redoing a value would take a collective
 
@@ -36,7 +37,7 @@ class Linear(nnx.Module):
 
     def across(self, axis: str, x: jax.Array, mode: Mode) -> jax.Array:
         """For inputs along a logical axis that devices may share. The bias is added once."""
-        y = summed(axis, x @ self.kernel[...].astype(x.dtype), mode)
+        y = summed(axis, linear(x, self.kernel[...].astype(x.dtype)), mode)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
@@ -47,12 +48,12 @@ def summed(axis: str, partial: jax.Array, mode: Mode) -> jax.Array:
 
 def project(x: jax.Array, *linears: Linear) -> list[jax.Array]:
     """Several projections of one input as a single matrix product."""
-    kernels = [linear.kernel[...].astype(x.dtype) for linear in linears]
+    kernels = [layer.kernel[...].astype(x.dtype) for layer in linears]
     cuts = list(itertools.accumulate(kernel.shape[1] for kernel in kernels[:-1]))
-    outputs = jnp.split(x @ jnp.concatenate(kernels, axis=1), cuts, axis=-1)
+    outputs = jnp.split(linear(x, jnp.concatenate(kernels, axis=1)), cuts, axis=-1)
     return [
-        y if linear.bias is None else y + linear.bias[...].astype(x.dtype)
-        for y, linear in zip(outputs, linears, strict=True)
+        y if layer.bias is None else y + layer.bias[...].astype(x.dtype)
+        for y, layer in zip(outputs, linears, strict=True)
     ]
 
 

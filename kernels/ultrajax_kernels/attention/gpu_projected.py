@@ -21,6 +21,7 @@ from ultrajax_kernels.attention.gpu_kernels import Settings
 from ultrajax_kernels.attention.gpu_spans import ROWS
 from ultrajax_kernels.attention.rotary import rotate
 from ultrajax_kernels.hopper_product import PIECE, TILE, Tile, tiled_product
+from ultrajax_kernels.linear import weight_gradient
 
 
 def fits(call: Call, width: int) -> bool:
@@ -56,7 +57,7 @@ def _forward(
 def _backward(settings: Settings, _: int, saved: Any, dout: jax.Array) -> tuple[Any, ...]:
     x, weight, *of_attention = saved
     dprojected = gpu.backward(settings, *of_attention, dout).reshape(-1, weight.shape[1])
-    return (dprojected @ weight.T).reshape(x.shape), x.reshape(-1, len(weight)).T @ dprojected, None
+    return (dprojected @ weight.T).reshape(x.shape), weight_gradient(x, dprojected), None
 
 
 _attend.defvjp(_forward, _backward)

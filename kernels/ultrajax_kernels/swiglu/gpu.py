@@ -3,7 +3,8 @@
 The gate's and the up projection's columns are interleaved a piece at a time, so that one tile
 holds both halves of its hidden units. The other four products are cuBLAS's.
 
-The up projection is never stored: the backward pass divides it out of the hidden units.
+In bfloat16 the up projection is never stored: the backward pass divides it out of the hidden units.
+Float16 lacks the range for that.
 """
 
 from collections.abc import Sequence
@@ -15,9 +16,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ultrajax_kernels import hopper_product
 from ultrajax_kernels.hopper_product import PIECE, Tile, tiled_product
+from ultrajax_kernels.linear import weight_gradient
 from ultrajax_kernels.swiglu.call import Call
 
-_Saved = tuple[jax.Array, ...]
+_Saved = tuple[Any, ...]
+_LEAST_GATE = 2.0**-40  # so that there is something to divide by, where weights or inputs are zero
 
 
 def unsupported(call: Call) -> str | None:
@@ -44,14 +47,14 @@ def _swiglu(x: jax.Array, both: jax.Array, down: jax.Array) -> jax.Array:
 
 
 def _forward(x: jax.Array, both: jax.Array, down: jax.Array) -> tuple[jax.Array, _Saved]:
-    gate, hidden = activate(x, both)
-    return hidden @ down, (x, both, down, gate, hidden)
+    projected, hidden = activate(x, both)
+    return hidden @ down, (x, both, down, projected, hidden)
 
 
 def _backward(saved: _Saved, dy: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    x, both, down, gate, hidden = saved
-    dprojected = differentiate(dy, down, (gate, hidden))
-    return dprojected @ both.T, x.T @ dprojected, hidden.T @ dy
+    x, both, down, projected, hidden = saved
+    dprojected = differentiate(dy, down, projected)
+    return dprojected @ both.T, weight_gradient(x, dprojected), weight_gradient(hidden, dy)
 
 
 _swiglu.defvjp(_forward, _backward)
@@ -62,37 +65,43 @@ def _sigmoid(x: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def activate(x: jax.Array, both: jax.Array, groups: jax.Array | None = None) -> list[jax.Array]:
-    """The gate and the hidden units, each [N, F]. `groups` is `tiled_product`'s."""
-    # So that there is something to divide by, where weights or inputs are zero.
-    least = max(float(jnp.finfo(x.dtype).tiny), 2.0**-40)
+def activate(x: jax.Array, both: jax.Array, groups: jax.Array | None = None) -> list[Any]:
+    """The pair that `differentiate` needs, and the hidden units; each array is [N, F].
+
+    `groups` is `tiled_product`'s.
+    """
+    keeps_up = x.dtype == jnp.float16
 
     def finish(product: jax.Array, tile: Tile, *outputs: Any) -> None:
         gate, up = product[:, :PIECE], product[:, PIECE:]
-        gate = jnp.where(jnp.abs(gate) < least, least, gate)
+        if not keeps_up:
+            gate = jnp.where(jnp.abs(gate) < _LEAST_GATE, _LEAST_GATE, gate)
+        hidden = (gate * _sigmoid(gate) * up).astype(x.dtype)
         tile.buffers[0] = gate.astype(x.dtype)
-        tile.buffers[1] = (gate * _sigmoid(gate) * up).astype(x.dtype)
-        tile.store([tile.piece(output, 0, 1) for output in outputs])
+        tile.buffers[1] = up.astype(x.dtype) if keeps_up else hidden
+        tile.store([tile.piece(output, 0, 1) for output in outputs[:2]])
+        if keeps_up:
+            tile.wait_until_free()
+            tile.buffers[0] = hidden
+            tile.store([tile.piece(outputs[2], 0, 1)])
 
-    return tiled_product(
+    outputs = tiled_product(
         x,
         both,
         transposed=False,
         finish=finish,
-        out_type=[jax.ShapeDtypeStruct((len(x), both.shape[-1] // 2), x.dtype)] * 2,
+        out_type=[jax.ShapeDtypeStruct((len(x), both.shape[-1] // 2), x.dtype)] * (2 + keeps_up),
         name="swiglu_forward",
         groups=groups,
     )
+    return [outputs[:2], outputs[-1]]
 
 
 @jax.jit
 def differentiate(
     dy: jax.Array, down: jax.Array, projected: Sequence[jax.Array], groups: jax.Array | None = None
 ) -> jax.Array:
-    """The gradient of x @ both, [N, 2F], from the results of `activate`.
-
-    That of the hidden units never leaves the chip.
-    """
+    """The gradient of x @ both, [N, 2F]. That of the hidden units never leaves the chip."""
 
     def load(tile: Tile, saved: Sequence[Any], half: int) -> None:
         tile.load([tile.piece(ref, half, 2) for ref in saved])
@@ -105,9 +114,12 @@ def differentiate(
             for top in (0, PIECE):  # a quarter of the tile at a time, to stay within the registers
                 rows = slice(top, top + PIECE)
                 dhidden = product[rows, half * PIECE : (half + 1) * PIECE]
-                gate, hidden = (tile.buffers[index, rows].astype(jnp.float32) for index in range(2))
+                gate, kept = (tile.buffers[index, rows].astype(jnp.float32) for index in range(2))
                 sigmoid = _sigmoid(gate)
-                dgate = dhidden * hidden * (1 / gate + (1 - sigmoid))
+                if dy.dtype == jnp.float16:
+                    dgate = dhidden * kept * sigmoid * (1 + gate * (1 - sigmoid))
+                else:
+                    dgate = dhidden * kept * (1 / gate + (1 - sigmoid))
                 tile.buffers[0, rows] = dgate.astype(dy.dtype)
                 tile.buffers[1, rows] = (dhidden * gate * sigmoid).astype(dy.dtype)
             tile.store([tile.piece(dprojected, 2 * half + index, 4) for index in range(2)])

@@ -1,0 +1,48 @@
+"""A projection whose weight gradient fills a Hopper GPU.
+
+That gradient is a small matrix with a long sum, over all tokens, and cuBLAS gives each tile of it
+to one multiprocessor. Summed in parts, it has more tiles.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from ultrajax_kernels import mosaic
+from ultrajax_kernels.varying import vary_like
+
+FULL_GPU = mosaic.MULTIPROCESSORS * 192 * 128  # elements in one wave of cuBLAS's large tiles
+FEWEST_TOKENS = 2048  # of a part
+
+
+def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """x[..., D] @ weight[D, F], in one dtype."""
+    if _parts(x, weight.shape[1]) == 1:
+        return x @ weight
+    return _linear(*vary_like((x, weight)))
+
+
+def weight_gradient(x: jax.Array, dy: jax.Array) -> jax.Array:
+    """x[..., D] and dy[..., F] -> [D, F]."""
+    parts = _parts(x, dy.shape[-1])
+    if parts == 1:
+        return x.reshape(-1, x.shape[-1]).T @ dy.reshape(-1, dy.shape[-1])
+    x, dy = (array.reshape(parts, -1, array.shape[-1]) for array in (x, dy))
+    terms = jnp.einsum("pnd,pnf->pdf", x, dy, preferred_element_type=jnp.float32)
+    return terms.sum(0).astype(x.dtype)
+
+
+def _parts(x: jax.Array, outputs: int) -> int:
+    if x.dtype.itemsize != 2 or mosaic.unsupported():
+        return 1
+    tokens, elements = x.size // x.shape[-1], x.shape[-1] * outputs
+    most = min(FULL_GPU // elements, tokens // FEWEST_TOKENS)
+    return next((parts for parts in (8, 4, 2) if parts <= most and tokens % parts == 0), 1)
+
+
+def _backward(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, weight = saved
+    return dy @ weight.T, weight_gradient(x, dy)
+
+
+_linear = jax.custom_vjp(lambda x, weight: x @ weight)
+_linear.defvjp(lambda x, weight: (x @ weight, (x, weight)), _backward)
