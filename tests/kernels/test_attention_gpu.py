@@ -11,7 +11,7 @@ from tests.kernels import support
 from tests.kernels.support import assert_same, needs_pallas, normal, with_gradients
 from tests.kernels.test_attention import assert_matches_reference, inputs, options, using
 from ultrajax_kernels import backends
-from ultrajax_kernels.attention import ranking, rotary_attention
+from ultrajax_kernels.attention import gpu_tiles, ranking, rotary_attention
 from ultrajax_kernels.attention.call import Call
 from ultrajax_kernels.attention.rotary import turns_of
 
@@ -37,7 +37,11 @@ def one_row(queries, keys, width, names):
         slow(64, 64, 128, "blind"),
     ],
 )
-def test_the_kernels_match_the_reference(queries, keys, width, names):
+def test_the_kernels_match_the_reference(queries, keys, width, names, monkeypatch):
+    # The interpreter takes the registers of two thread blocks for the same, and reports a race.
+    tiling = gpu_tiles.choose(width, "dropout" in names)
+    one_block = tiling._make(tiles._replace(grid=1) for tiles in tiling)
+    monkeypatch.setattr(gpu_tiles, "choose", lambda *_: one_block)
     qkv, given = one_row(queries, keys, width, names)
     with support.interpreting_gpu():
         assert_matches_reference(using("pallas"), qkv, 1e-2, **given)
