@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 
@@ -161,3 +162,12 @@ def test_loading_a_preset_imports_neither_jax_nor_numpy():
         "print(sorted({'jax', 'numpy'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+def test_a_config_can_be_sent_to_another_process(base):
+    mix = [{"type": "c4", "weight": 1}, {"type": "local_text", "path": "a.txt", "weight": 2}]
+    layer = {"dataset": {"type": "mix", "mix": mix, "tokenizer": {"type": "byte"}}}
+    config = load_config(base, layer, overrides=["generation.prompt_tokenizer.type=char"])
+    echo = "import pickle, sys; pickle.dump(pickle.load(sys.stdin.buffer), sys.stdout.buffer)"
+    sent = subprocess.check_output([sys.executable, "-c", echo], input=pickle.dumps(config))
+    assert pickle.loads(sent) == config
