@@ -68,6 +68,13 @@ def test_every_preset_passes_check(preset, capsys):
     assert json.loads(capsys.readouterr().out)["training"]["block_size"] > 0
 
 
+def test_the_version_is_that_of_the_package(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    name, version = capsys.readouterr().out.split()
+    assert f"name = {name}\nversion = {version}\n" in (PRESETS.parent / "setup.cfg").read_text()
+
+
 def test_check_does_not_import_jax():
     script = "import sys; from ultrajax.main import main; main(sys.argv[1:]); print(*sys.modules)"
     arguments = [sys.executable, "-c", script, "check", "--config=quickstart"]

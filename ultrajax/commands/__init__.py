@@ -23,8 +23,21 @@ _MODULES = {
 }
 
 
+class _ShowVersion(argparse.Action):
+    """argparse's own action would make every command look the version up."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib import metadata
+
+        try:
+            print("ultrajax", metadata.version("ultrajax"))
+        except metadata.PackageNotFoundError:
+            print("ultrajax, from a checkout that is not installed")
+        parser.exit()
+
+
 def run(argv: Sequence[str]) -> None:
-    if argv and argv[0].startswith("-") and argv[0] not in ("-h", "--help"):
+    if argv and argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version"):
         argv = ["train", *argv]
     argv, overrides = split_overrides(argv)
     parser = make_parser()
@@ -41,6 +54,7 @@ def make_parser() -> argparse.ArgumentParser:
         description="Train language models on CPU, GPU and TPU. The default command is train.",
         epilog="Start with: ultrajax --config=quickstart",
     )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     choices = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module_name in _MODULES.items():
         module = importlib.import_module(f"{__name__}.{module_name}")
