@@ -24,8 +24,7 @@ def configure() -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
     if "XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE" not in os.environ:
         # A save pins as much as the state takes, which may be more than XLA allows by default.
-        host_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 30
-        os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(max(host_gib, 64)))
+        os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(max(_host_gib(), 64)))
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", _own_cache())
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
@@ -40,6 +39,14 @@ def compile_alike() -> None:
     """
     if jax.default_backend() == "cpu" or jax.config.jax_compilation_cache_dir == _own_cache():
         jax.config.update("jax_enable_compilation_cache", False)
+
+
+def _host_gib() -> int:
+    """0 where the system does not tell."""
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 30
+    except (AttributeError, ValueError, OSError):
+        return 0
 
 
 def _own_cache() -> str:
