@@ -80,6 +80,14 @@ def test_null_and_empty_texts_are_skipped_and_counted(read, write, caplog, name)
     assert "Skipped 3 " in caplog.text
 
 
+@pytest.mark.parametrize("row", ["{}\n", "7\t{}\n"])
+def test_tabs_may_join_cells_that_nobody_quoted(read, write, row):
+    cells = ['"Hello" he said', '"a\n""b"""', '"Yes," she said, "do"', 'a 5" nail']
+    content = row.replace("7", "id").format("text") + "".join(map(row.format, cells))
+    expected = '"Hello" he said¶a\n"b"¶"Yes," she said, "do"¶a 5" nail¶'
+    assert read(path=write("a.tsv", content.encode())) == expected
+
+
 def test_an_empty_file_among_others_is_named(read, write, caplog):
     assert read(path=[write("a.csv", b""), write("b.csv", ["one"])]) == "one¶"
     assert "a.csv holds no records" in caplog.text
@@ -110,6 +118,8 @@ def test_fields_are_joined_or_put_in_a_template(read, write):
         ("a.csv", b"Text,TEXT\na,b\n", "line 1: more than one column"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,c, d\n', "line 4: 3 cells, but the header has 2"),
         ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "line 3: a quoted cell does not end"),
+        ("a.csv", b'id,text\n1,"a, b" c\n', "line 2: a quoted cell does not end"),
+        ("a.tsv", b'id\ttext\n1\t"a" b\n2\t"c\n3\t"d" e\n', "line 3: a quoted cell does not end"),
         ("a.parquet", [{"body": "a"}], r"no column is named 'text'.*'body'"),
         ("a.parquet", b"version https://git-lfs", "as parquet"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-20], "as jsonl: Truncated"),

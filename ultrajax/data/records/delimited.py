@@ -25,15 +25,14 @@ def delimited_records(lines: Iterator[str], name: str, choices: FieldChoices) ->
     ]
     # "a, b" in the header shows that the space belongs to the delimiter.
     spaced = len(header) > 1 and all(cell[:1] == " " != cell[-1:] for cell in header[1:])
-    rows = csv.reader(
-        (f"{line}\n" for line in itertools.chain(head[above + 1 :], lines)),
-        delimiter=delimiter if len(header) > 1 else _NO_DELIMITER,
-        skipinitialspace=spaced and not header[0].startswith(" "),
-        strict=True,
+    rows = _rows(
+        itertools.chain(head[above + 1 :], lines),
+        delimiter if len(header) > 1 else _NO_DELIMITER,
+        spaced and not header[0].startswith(" "),
     )
     line = above + 2
     try:
-        for row in rows:
+        for row, lines_read in rows:
             if any(cell.strip() for cell in row[len(header) :]):
                 raise InputError(
                     f"{origin} {line}: {len(row)} cells, but the header has {len(header)}. Put"
@@ -41,7 +40,7 @@ def delimited_records(lines: Iterator[str], name: str, choices: FieldChoices) ->
                 )
             if row and not _is_header_again(row, header):
                 yield Record([row[at] if at < len(row) else "" for at in columns], origin, line)
-            line = above + 2 + rows.line_num
+            line = above + 2 + lines_read
     except csv.Error as error:
         if "field limit" in str(error):
             text_files.check_size(csv.field_size_limit() + 1, name, line)
@@ -49,6 +48,34 @@ def delimited_records(lines: Iterator[str], name: str, choices: FieldChoices) ->
             f"{origin} {line}: a quoted cell does not end properly ({error}). Close it, and double"
             " each quote inside it."
         ) from error
+
+
+def _rows(lines: Iterator[str], delimiter: str, spaced: bool) -> Iterator[tuple[list[str], int]]:
+    """Each row, with the number of lines read so far.
+
+    Many programs join cells by tabs and quote nothing, so there `"Hello" he said` is plain text.
+    """
+    lines_of_row: list[str] = []
+
+    def noted(line: str) -> str:
+        lines_of_row.append(line)
+        return f"{line}\n"
+
+    reader = csv.reader(
+        map(noted, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
+    while True:
+        lines_of_row.clear()
+        try:
+            row = next(reader, None)
+        except csv.Error as error:
+            closes_early = len(lines_of_row) == 1 and "expected after" in str(error)
+            if not (closes_early and delimiter in ("\t", _NO_DELIMITER)):
+                raise
+            row = lines_of_row[0].split(delimiter)
+        if row is None:
+            return
+        yield row, reader.line_num
 
 
 def _find_header(head: list[str], choices: FieldChoices) -> tuple[int, str, list[str]]:
