@@ -95,3 +95,8 @@ def test_targets_that_the_model_lacks_are_named(caplog):
         muon_optimizer(TRANSFORMER, target_modules=["encoder"])
     assert len(muon_optimizer(TRANSFORMER, target_modules=["up", "encoder"]).muon.shapes) == 1
     assert "encoder" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["embed", "embedding"])
+def test_the_embedding_has_two_names(name):
+    assert list(muon_optimizer(DRAGON, target_modules=[name]).muon.shapes) == ["embedding"]

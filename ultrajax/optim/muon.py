@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 _QUINTIC = 3.4445, -4.775, 2.0315
 _ADAMW_RMS = 0.2
 _DRAGON_MATRICES = ("encoder", "encoder_v", "decoder", "decoder_x", "decoder_y")
+_OTHER_NAMES = {"embed": "embedding"}  # burn_dragon's
 
 
 def orthogonalize(x: jax.Array, steps: int) -> jax.Array:
@@ -100,13 +101,14 @@ def _targets(config: MuonConfig, weights: Mapping[str, Weight]) -> list[str]:
             return [name for name, own in matrices.items() if own in _DRAGON_MATRICES]
         return [name for name in matrices if _is_hidden(weights[name])]
     known = ", ".join(sorted(set(matrices.values())))
-    absent = [own for own in config.target_modules if own not in matrices.values()]
+    wanted = [_OTHER_NAMES.get(own, own) for own in config.target_modules]
+    absent = [own for own in wanted if own not in matrices.values()]
     message = f"optimizer.muon.target_modules: the model has no matrix {absent}, only {known}."
-    if len(absent) == len(config.target_modules):
+    if len(absent) == len(wanted):
         raise InputError(message)
     if absent:
         logger.warning(message)
-    return [name for name, own in matrices.items() if own in config.target_modules]
+    return [name for name, own in matrices.items() if own in wanted]
 
 
 def _is_hidden(weight: Weight) -> bool:
