@@ -204,6 +204,7 @@ def indexed(folder, shard):
         (lambda f: rewrite(f, lambda t: t.pop("model.norm.weight")), "norm.weight is missing"),
         (lambda f: rewrite(f, lambda t: t.update(extra=np.ones(1))), "extra has no place"),
         (lambda f: rewrite(f, lambda t: t.update({"lm_head.weight": np.ones(1, "i1")})), "I8"),
+        (lambda f: rewrite(f, lambda t: t["lm_head.weight"].put(3, np.nan)), "not finite"),
         (lambda f: edit(f / "config.json", intermediate_size=8), "has shape (24, 16), but"),
         (lambda f: edit(f / "config.json", tie_word_embeddings=True), "lm_head.weight differs"),
         (lambda f: edit(f / "config.json", vocab_size=5), "does not belong to these weights"),

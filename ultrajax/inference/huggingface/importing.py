@@ -5,6 +5,7 @@ import logging
 import os
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from ultrajax.config import load_config
@@ -46,6 +47,8 @@ def import_model(source: str | os.PathLike[str], output_dir: str | os.PathLike[s
         logger.info("Reading %s parameters from %s.", f"{blueprint.parameter_count:,}", files.name)
         packing = Packing(blueprint)
         params = packing.unpacked(read_weights(files, model.tensors, packing.weights()))
+        if spoiled := [name for name, values in params.items() if not np.isfinite(values).all()]:
+            raise InputError(f"{files.name} has weights that are not finite: {', '.join(spoiled)}.")
         arrays: dict[str, Any] = {f"params/{name}": values for name, values in params.items()}
         with contextlib.closing(Checkpoints(run / layout.CHECKPOINTS, keep=1)) as checkpoints:
             checkpoints.save(0, arrays, meta={})
