@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import re
+import traceback
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -88,6 +89,16 @@ def remove_folder(folder: Url) -> None:
     _each(lambda name: _call("rm_file", f"{folder}/{name}"), listing(folder))
 
 
+def is_failed_request(error: BaseException | None) -> bool:
+    """Whether the client raised this, or its cause. Paths of `etils` let its errors through."""
+    if error is None:
+        return False
+    modules = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    return "gcsfs.core" in modules or is_failed_request(error.__cause__)
+
+
 def _each(action: Callable[[str], object], names: Iterable[str]) -> None:
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
         list(pool.map(action, names))
@@ -109,5 +120,6 @@ def _file_system() -> Any:
 
     # For every client, Orbax's too: TensorStore and other processes write behind their backs.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
-    logging.getLogger("fsspec.prefetcher").setLevel(logging.CRITICAL)  # It logs what it raises.
+    for name in ("fsspec.prefetcher", "gcsfs"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)  # They log what they raise.
     return fsspec.filesystem("gcs")

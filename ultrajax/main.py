@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from ultrajax import commands
+from ultrajax import buckets, commands
 from ultrajax.errors import UltrajaxError
 
 
@@ -47,6 +47,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as after `generate | head`
         _silence(sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except Exception as error:
+        if not buckets.is_failed_request(error):
+            raise
+        _say(f"ultrajax: A request to the bucket failed: {str(error) or type(error).__name__}")
+        return 1
     finally:
         for logger in loggers:
             logger.removeHandler(handler)

@@ -27,15 +27,22 @@ def connect_anonymously():
     fsspec.config.conf["gcs"] = {"token": "anon"}
 
 
+def never_retry():
+    """After `connect_anonymously`. The client would try again for half a minute."""
+    import gcsfs.retry
+
+    gcsfs.retry.is_retriable = lambda _: False
+
+
 class BucketStandIn(http.server.ThreadingHTTPServer):
-    """`objects` holds the one bucket, name -> bytes. Requests that match `refused` get a 403."""
+    """`objects` holds the one bucket, name -> bytes. What matches `refused` gets `refusal`."""
 
     request_queue_size = 128
 
     def __init__(self, empty_folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.objects, self.generations, self.uploads = {}, {}, {}
-        self.refused = None
+        self.refused, self.refusal = None, 403
         self.numbers, self.lock = itertools.count(1), threading.Lock()
         host = f"127.0.0.1:{self.server_port}"
         self.url = f"http://{host}"
@@ -118,7 +125,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         server = self.server
         request = f"{self.command} {urllib.parse.unquote(self.path)}"
         if server.refused and re.search(server.refused, request):
-            return _error(403, "The caller has no access")
+            return _error(server.refusal, http.HTTPStatus(server.refusal).phrase)
         found = re.fullmatch(rf"(/\w+)?/storage/v1/b/{BUCKET}(/o/?)?(.*)", path)
         if not found:
             return _error(404, "Not found")

@@ -1,5 +1,6 @@
 """Runs and tokens on gs://, with real trainer processes and a stand-in for the service."""
 
+import functools
 import itertools
 import re
 import signal
@@ -8,7 +9,7 @@ import pytest
 
 from benchmarks.trainers import Trainer, contents
 from tests.runs import faults
-from tests.runs.bucket_stand_in import BUCKET, BucketStandIn, connect_anonymously
+from tests.runs.bucket_stand_in import BUCKET, BucketStandIn, connect_anonymously, never_retry
 from tests.runs.faults import SEAL, STEP, before, ended
 from tests.runs.helpers import checkpoint_names
 from ultrajax import InputError, load_run
@@ -53,6 +54,13 @@ def test_a_run_outlives_its_machines_and_damage(bucket, new_host, unbroken, tmp_
     assert "logging.output_dir" in ended(2, new_host())  # rather than a start from step 0
     assert bucket.objects == found
 
+    bucket.refused = "GET .*checkpoint/8/arrays/.*ocdbt.*alt=media"
+    reader = ["generate", "--run", RUN, "--prompt", "to", "--max_tokens", 3]
+    read = functools.partial(
+        Trainer, reader, tmp_path / "text.txt", bucket.environment, [connect_anonymously]
+    )
+    assert "Cannot read the checkpoint" in ended(1, read())
+
     flip_byte(bucket, "checkpoint/8/arrays/")
     bucket.refused = "POST .*checkpoint/12/arrays/ocdbt"
     output = ended(1, new_host())
@@ -69,9 +77,7 @@ def test_a_run_outlives_its_machines_and_damage(bucket, new_host, unbroken, tmp_
     assert checkpoint_names(run) - {"16"} == {"8.set-aside-1", "20", "24"}  # 16 may be the best
     assert (run / "training.log").read_text().count("Run directory") == 3
 
-    arguments = ["generate", "--run", RUN, "--prompt", "to", "--max_tokens", 3]
-    reader = Trainer(arguments, tmp_path / "text.txt", bucket.environment, [connect_anonymously])
-    assert load_run(unbroken).generate("to", max_tokens=3) in ended(0, reader)
+    assert load_run(unbroken).generate("to", max_tokens=3) in ended(0, read())
 
 
 @pytest.mark.slow
@@ -88,6 +94,23 @@ def test_the_newest_trainer_takes_the_run_over(bucket, new_host, tmp_path):
 def test_a_bucket_that_refuses_us_is_named(bucket, new_host):
     bucket.refused = "."
     assert re.search("(?s)logging.output_dir: .*credentials", ended(2, new_host()))
+
+
+@pytest.mark.parametrize(
+    ("refused", "status", "arguments"),
+    [
+        (".", 2, ["check", "--config=quickstart", f"--config.training.init_checkpoint_path={RUN}"]),
+        ("run.json", 1, ["--config=quickstart", f"--output_dir={RUN}"]),
+        ("run.json", 1, ["generate", f"--run={RUN}"]),
+    ],
+)
+def test_a_lasting_outage_gets_a_message(bucket, tmp_path, refused, status, arguments):
+    bucket.objects["run/run.json"] = b"{}"
+    bucket.refused, bucket.refusal = refused, 503
+    prepare = [connect_anonymously, never_retry]
+    trainer = Trainer(arguments, tmp_path / "output.txt", bucket.environment, prepare)
+    assert "Service Unavailable" in ended(status, trainer)
+    assert bucket.objects == {"run/run.json": b"{}"}
 
 
 @pytest.mark.parametrize("url", ["s3://name/run", "gs://", "gs://name/../run", "gs://name/run#1"])

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from ultrajax import buckets
 from ultrajax.config.files import parse_json, read_text
 from ultrajax.config.layers import Table, merge
 
@@ -42,7 +43,10 @@ def _run_around(folder: str) -> Any:
     """The run directory that `folder` is or lies in, or None."""
     from etils import epath  # slow to import, and most configs name no other run
 
-    path = epath.Path(folder if "://" in folder else os.path.abspath(os.path.expanduser(folder)))
+    is_url = buckets.is_url(folder)
+    path = epath.Path(
+        buckets.checked_url(folder) if is_url else os.path.abspath(os.path.expanduser(folder))
+    )
     nearest = (path, path.parent, path.parent.parent)  # the run, checkpoint/, or checkpoint/7
     return next((run for run in nearest if all((run / name).exists() for name in RUN_FILES)), None)
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from etils import epath
 
+from ultrajax import buckets
 from ultrajax.errors import InputError, UltrajaxError
 from ultrajax.parallel.team import ALONE, PeerFailed, Team
 from ultrajax.runs import retention
@@ -203,12 +204,26 @@ def restore(
     if arguments:
         item = {name: wanted[name] for name in arguments}
         request = ocp.args.PyTreeRestore(item, restore_args=arguments, partial_restore=True)
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-            arrays = checkpointer.restore(ref.path / ARRAYS, args=request)
+        arrays = _read(ref, request)
     return {
         name: arrays[name] if want.size else jnp.zeros(want.shape, want.dtype, device=want.sharding)
         for name, want in wanted.items()
     }
+
+
+def _read(ref: CheckpointRef, request: Any) -> dict[str, jax.Array]:
+    import jax
+    import orbax.checkpoint as ocp
+
+    hide_repeated_failures()
+    try:
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+            return checkpointer.restore(ref.path / ARRAYS, args=request)
+    except Exception as error:  # Orbax raises a bare one.
+        # On a disk every byte has just been read, so only a bucket's failures are to be expected.
+        if not buckets.is_url(ref.path) or isinstance(error, jax.errors.JaxRuntimeError):
+            raise
+        raise UltrajaxError(f"Cannot read the checkpoint {ref.path}: {cause_of(error)}.") from error
 
 
 def _require_shapes(
