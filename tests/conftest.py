@@ -1,5 +1,6 @@
 """The environment of every test, set before JAX is imported. Subprocesses inherit it."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -12,13 +13,20 @@ os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 # The suite's time is compile time, so programs are optimised less and shared between tests.
+_QUICK_TO_COMPILE = (
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter",
+)
 if os.environ["JAX_PLATFORMS"] == "cpu":
-    os.environ.setdefault(
-        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-    )
+    os.environ.setdefault("XLA_FLAGS", " ".join(_QUICK_TO_COMPILE))
 _CACHE = Path(__file__).parents[1] / ".pytest_cache" / "xla"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(_CACHE))
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+# Tracing makes millions of objects, among which Python would look for cycles after every 700.
+gc.set_threshold(100_000, 20, 100)
 
 import jax  # noqa: E402
 
