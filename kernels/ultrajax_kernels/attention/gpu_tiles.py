@@ -1,6 +1,5 @@
 """Block sizes of the attention kernels, chosen by timing them on an H100."""
 
-import functools
 from typing import NamedTuple
 
 from ultrajax_kernels.mosaic import MULTIPROCESSORS
@@ -22,9 +21,9 @@ class Tiling(NamedTuple):
 
 
 def choose(width: int, has_dropout: bool) -> Tiling:
-    held = 0 if has_dropout else 3  # the hash needs those registers
-    queries = functools.partial(Tiles, block=64, overlap=has_dropout, in_registers=held)
     if width == 64:
-        return Tiling(Tiles(3, 128, 4), queries(3, stages=6), Tiles(2, 64, 6, in_registers=held))
-    stages = 2 if has_dropout else 3  # three leave no room for the seeds
-    return Tiling(Tiles(2, 128, 2), queries(2, stages=stages), Tiles(2, 64, stages, overlap=False))
+        return Tiling(Tiles(3, 128, 4), Tiles(3, 64, 6), Tiles(2, 64, 6))
+    if has_dropout:  # the seeds need the room of a stage, and the hash needs the registers
+        return Tiling(Tiles(2, 128, 2), Tiles(2, 64, 2), Tiles(2, 64, 2, overlap=False))
+    backward = Tiles(2, 64, 3, overlap=False)
+    return Tiling(Tiles(2, 128, 2), backward._replace(in_registers=3), backward)
