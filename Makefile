@@ -20,7 +20,8 @@ comma := ,
 space := $(subst ,, )
 installed = .venv/installed-$(subst $(space),$(comma),$(or $(sort $(1) $(ACCELERATOR) $(EXTRAS)),base))
 
-PYTEST := $(BIN)/python -m pytest -n 2
+# Neighbouring tests share compiled programs, and `worksteal` keeps most of them in one worker.
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
 .PHONY: train install lint test test-slow benchmark
 
@@ -32,7 +33,7 @@ install: $(call installed)
 lint: $(call installed,dev)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	MYPY_NUM_WORKERS=2 $(BIN)/mypy
 	$(BIN)/lint-imports
 
 test: lint
@@ -45,9 +46,11 @@ benchmark: $(call installed)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The pinned JAX needs Python 3.12; on 3.11 pip takes the newest versions that fit.
+# pip would compile the bytecode on one core. Like pip, pass over files that do not compile.
 .venv/installed-%: setup.cfg constraints.txt | $(BIN)/pip
-	$(BIN)/python -m pip install --editable ".$(if $(filter base,$*),,[$*])" \
+	$(BIN)/python -m pip install --no-compile --editable ".$(if $(filter base,$*),,[$*])" \
 		$$($(BIN)/python -c 'import sys; sys.version_info < (3, 12) or print("-c constraints.txt")')
+	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 	touch $@
 
 $(BIN)/pip:
