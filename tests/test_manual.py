@@ -51,8 +51,8 @@ def overrides(*keys):
     return [f"--config.{key}" for key in keys]
 
 
-def tiny_model(architecture):
-    return overrides(*(f"model.{key}" for key in ["n_layer=2", *SIZES[architecture]]))
+def tiny_model(architecture, layers=1):
+    return overrides(*(f"model.{key}" for key in [f"n_layer={layers}", *SIZES[architecture]]))
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,9 @@ def shrunk(command, arguments, capsys):
     assert main(["check", *arguments]) == 0, capsys.readouterr().err
     config = json.loads(capsys.readouterr().out)
     is_imported = config["dataset"]["tokenizer"]["type"] == "run"
-    sizes = [] if is_imported else tiny_model(config["model"]["architecture"])
+    model = config["model"]
+    routes = model.get("dre", {}).get("enabled", False)  # which the first layer never does
+    sizes = [] if is_imported else tiny_model(model["architecture"], 1 + routes)
     text = [] if config["dataset"]["type"] == "custom" else TEXT
     return [*arguments, *sizes, *overrides(*SHORT, *text)]
 

@@ -83,6 +83,7 @@ def test_check_does_not_import_jax():
     assert "jax" not in modules
 
 
+@pytest.mark.slow  # tests/runs/test_faults.py signals trainers that start faster
 def test_sigterm_saves_and_exits(config):
     keys = ["--config.logging.output_dir=run", "--config.training.max_iters=100000"]
     with subprocess.Popen(command(config, *keys), stderr=subprocess.PIPE, text=True) as trainer:

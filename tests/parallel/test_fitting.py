@@ -67,7 +67,8 @@ def test_no_fit_lists_the_probe_with_its_compiled_size():
 
 def test_a_tuned_run_equals_one_with_that_batch_and_keeps_it_on_resuming(probes, tmp_path):
     def run(name, keys):
-        return train(tiny_config({"logging.output_dir": str(tmp_path / name)} | keys)).run_dir
+        keys |= {"logging.output_dir": str(tmp_path / name), "model.vocab_size": 16}
+        return train(tiny_config(keys)).run_dir
 
     first = {"training.batch_size": 1, "training.stop_at_step": 3}
     run("tuned", tuning(target_device_memory_mb=4) | first)

@@ -65,7 +65,8 @@ def arguments(overrides):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 200))]
+    "seed",  # by default, one of each architecture
+    [pytest.param(seed, marks=[pytest.mark.slow] * (seed not in (0, 1, 3))) for seed in range(200)],
 )
 def test_a_config_trains_a_step_or_is_refused(seed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -16,8 +16,8 @@ def fitted(memory, *overrides):
 
 def test_fused_micro_batches_give_the_same_gradient(caplog):
     with caplog.at_level("INFO", "ultrajax"):
-        fused = fitted(2**30)
-    apart = fitted(2**30, "training.fuse_micro_batches=false")
+        fused = fitted(2**30, "model.n_layer=1")
+    apart = fitted(2**30, "model.n_layer=1", "training.fuse_micro_batches=false")
     assert (fused.fused, apart.fused) == (12, 1)
     assert "12 of the 12 micro-batches" in caplog.text
     state, batch = fused.init_state(), random_batch(12, real=[8, 1, 0, 5] * 3)

@@ -52,7 +52,9 @@ def test_scanned_and_recomputed_layers_draw_the_same_dropout():
 
 @pytest.mark.parametrize("key", DROPOUT)
 def test_each_dropout_key_acts(key):
-    assert gradients(DROPOUT | {key: 0.0})[0] != unsplit()[0]
+    program = tiny_program(DROPOUT | {key: 0.0})
+    loss = jax.jit(lambda state: program.gradients(state, UNEVEN)[0])(program.init_state())
+    assert float(loss) != pytest.approx(unsplit()[0], abs=1e-5)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 4e-2), ("float16", 5e-3)])
@@ -60,7 +62,7 @@ def test_sixteen_bit_steps_follow_float32(precision, tolerance):
     program = tiny_program(DROPOUT | {"training.precision": precision})
     state, metrics = program.compile_step()(program.init_state(), UNEVEN)
     loss, grads = unsplit()
-    norm = float(optax.tree.norm(grads))
+    norm = float(jax.jit(optax.tree.norm)(grads))
     assert metrics["grad_norm"] == pytest.approx(norm, rel=tolerance)
     assert 0 < abs(metrics["loss"] - loss) < tolerance
     first_moment = optax.tree.scale(0.1 / max(norm, 1), grads)

@@ -84,7 +84,8 @@ def test_two_persisted_blocks_equal_one_pass_except_in_a_lane_that_is_reset(mode
 
 @pytest.mark.parametrize(
     "model",
-    [HYBRID | WINDOW, DRAGON | ONE_LAYER, slow(TRANSFORMER | WINDOW), slow(MAMBA1), slow(MAMBA3)],
+    # By default, test_dragon_options.py does this to a Dragon.
+    [HYBRID | WINDOW, *map(slow, (DRAGON | ONE_LAYER, TRANSFORMER | WINDOW, MAMBA1, MAMBA3))],
 )
 def test_a_resume_in_mid_document_changes_no_bit(model, tmp_path):
     def run(name, stop=None):

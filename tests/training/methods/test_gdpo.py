@@ -130,7 +130,7 @@ def test_samples_follow_the_models_distribution():
 @pytest.mark.parametrize(
     "model",
     [
-        TRANSFORMER | {"dropout": 0.2},
+        TRANSFORMER | {"dropout": 0.2, "n_layer": 1},
         *(
             pytest.param(m, marks=pytest.mark.slow)
             for m in (DRAGON, HYBRID, MAMBA1, MAMBA3, DRE_MOE)
@@ -173,7 +173,7 @@ def test_the_step_adds_the_policy_gradient(model):
 
 def test_a_policy_weight_of_zero_is_plain_training():
     def trained(overrides):
-        program = tiny_program(overrides)
+        program = tiny_program(overrides | {"model.n_layer": 1})
         state = program.init_state()
         for seed in range(3):
             state, _ = program.compile_step()(state, random_batch(seed=seed))
