@@ -50,3 +50,16 @@ def test_a_newer_format_is_refused_and_left_alone(file, capsys):
     assert resume("transformer") == main(["generate", "--run=transformer", "--prompt=to"]) == 2
     assert capsys.readouterr().err.count("format version 99") == 2
     assert sorted(Path("transformer/checkpoint").rglob("*")) == before
+
+
+def test_opening_a_run_executes_no_file_that_its_config_names():
+    Path("reward.py").write_text("open('executed', 'w')")
+    path = Path("transformer/config.json")
+    config = json.loads(path.read_text())
+    config["training"]["gdpo"] |= {"enabled": True, "reward": "reward.py:score"}
+    path.write_text(json.dumps(config))
+    generate = ["generate", "--run=transformer", "--prompt=to", "--max_tokens=1", "--top_k=1"]
+    assert main(generate) == main(["export", "--run=transformer", "--output_dir=out"]) == 0
+    path.write_text(json.dumps(config | {"extends": "../reward.py"}))
+    assert main(generate) == 2
+    assert not Path("executed").exists()
