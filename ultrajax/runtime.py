@@ -3,13 +3,13 @@
 import functools
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ultrajax.user_cache import user_cache
 from ultrajax_kernels.backends import current_target
 
 # cuBLAS beats XLA's own Triton products on whole steps, and its own choice of kernel is as fast as
@@ -50,7 +50,7 @@ def _host_gib() -> int:
 
 
 def _own_cache() -> str:
-    return str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ultrajax", "xla"))
+    return str(user_cache() / "xla")
 
 
 def compiler_options(platform: str, deterministic: bool = False) -> dict[str, Any]:

@@ -10,30 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.topologies import get_topology_desc
 
+from ultrajax.parallel.topologies import absent_devices
 from ultrajax_kernels import backends
 
 # The GPU interpreter parks one of XLA's threads for each waiting warpgroup, and hangs with too few.
 os.environ.setdefault("PJRT_NPROC", "8")
 
 H100 = ("gpu", "NVIDIA H100 80GB HBM3", "9.0")  # arguments of `backends.target`
-H100_DESCRIPTION = """
-platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
-runtime_version { major: 13 }
-dnn_version_info { major: 9 minor: 12 }
-gpu_device_info {
-  cuda_compute_capability { major: 9 }
-  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
-  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
-  registers_per_core_limit: 65536 registers_per_block_limit: 65536
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472 l2_cache_size: 52428800
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  memory_bandwidth: 3352320000000 device_memory_size: 85000000000
-}
-"""
 
 needs_pallas = pytest.mark.skipif(
     jax.__version_info__ < backends.OLDEST_JAX_FOR_PALLAS, reason="this JAX is too old for Pallas"
@@ -130,20 +114,14 @@ def compile_for_tpu(function, *args, chip="v5e"):
 def h100_devices(count=1):
     if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
         pytest.skip("needs JAX's CUDA plugin")
-    topology = f"1x1x{count}"
-    return get_topology_desc(
-        "h100", "cuda", target_config=H100_DESCRIPTION, topology=topology
-    ).devices
+    return absent_devices(f"h100:{count}").devices
 
 
 @functools.cache
 def tpu_devices(chip="v5e", topology="2x2"):
     if importlib.util.find_spec("libtpu") is None:
         pytest.skip("needs libtpu")
-    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-    # libtpu's lock keeps two processes off one chip, and a compile opens no chip.
-    os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
-    return get_topology_desc(f"{chip}:{topology}", "tpu").devices
+    return absent_devices(f"{chip}:{topology}").devices
 
 
 @contextlib.contextmanager

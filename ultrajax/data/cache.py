@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from ultrajax import buckets
 from ultrajax.errors import InputError
+from ultrajax.user_cache import user_cache
 
 _REMEMBERED_BYTES = 1 << 24
 
@@ -19,7 +20,7 @@ _REMEMBERED_BYTES = 1 << 24
 def cache_folder(cache_dir: str | None) -> Path:
     """The folder that `dataset.cache_dir` stands for. It may not exist yet."""
     if cache_dir is None:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ultrajax"
+        return user_cache()
     if not buckets.is_url(cache_dir):
         return Path(os.path.expanduser(cache_dir))
     try:
@@ -35,7 +36,7 @@ def mirror_url(path: Path) -> str | None:
 
 
 def _mirrors() -> Path:
-    return cache_folder(None) / "buckets"
+    return user_cache() / "buckets"
 
 
 def digest(*parts: object) -> str:
