@@ -10,7 +10,8 @@ import pytest
 from tests.kernels.float64 import assert_matches_float64, differentiated
 from tests.kernels.scan_support import forms, in_form, running
 from tests.kernels.support import assert_same, needs_pallas, with_gradients
-from ultrajax_kernels.selective_scan import selective_scan
+from ultrajax_kernels import backends
+from ultrajax_kernels.selective_scan import selective_scan, xla
 
 OPTIONS = ("step_bias", "skip", "gate", "state")
 
@@ -97,6 +98,16 @@ def test_without_options_in_bfloat16(form):
         y, state = jax.eval_shape(scan(form), inputs)
     assert y.dtype == jnp.bfloat16
     assert state is None
+
+
+def test_xla_form_split_over_time_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(xla, "CHUNK", 2)
+    monkeypatch.setattr(xla, "MOST_SEGMENTS", 4)
+    inputs, starts = make_inputs(2, 13, 5, 3), np.zeros((2, 13), bool)
+    starts[1, [5, 8]] = True
+    with backends.target("gpu", "Tesla T4", "7.5"):
+        split = differentiated(scan("xla", starts))
+        assert_matches_float64(split, lambda x: recurrence(x, starts), inputs, 1e-5)
 
 
 @pytest.mark.slow

@@ -10,8 +10,9 @@ from ultrajax_kernels import mosaic
 from ultrajax_kernels.selective_scan.call import Call
 from ultrajax_kernels.selective_scan.gpu_backward import backward
 from ultrajax_kernels.selective_scan.gpu_forward import forward
-from ultrajax_kernels.selective_scan.gpu_segments import PIECES, entering, reshape_rows
+from ultrajax_kernels.selective_scan.gpu_segments import PIECES, entering
 from ultrajax_kernels.selective_scan.gpu_tile import Tile
+from ultrajax_kernels.selective_scan.segments import reshape_rows
 
 # The forward and the backward tile by state size, tuned on an H100. A pair shares its chunk.
 TILES = {

@@ -1,31 +1,15 @@
-"""Splits rows over time, for batches too small to fill the GPU.
+"""The cheap kernel that finds the states between the segments of a row; see `segments`."""
 
-The recurrence is linear, so a segment maps the state h to `decay * h + own`, where `own` is what it
-leaves when it starts from zero. One cheap kernel finds every segment's `own` at once; chaining them
-gives each segment's first state, and the segments then run as rows. Gradients flow back likewise.
-"""
-
-import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from ultrajax_kernels.selective_scan.call import AXES, Call
+from ultrajax_kernels.selective_scan.call import Call
 from ultrajax_kernels.selective_scan.gpu_forward import advance
 from ultrajax_kernels.selective_scan.gpu_tile import Refs, Tile, barrier
+from ultrajax_kernels.selective_scan.segments import chained, reshape_rows
 
 PIECES = 2  # of a segment in the cheap kernel, which skips each row's last segment
-
-
-def reshape_rows(call: Call, rows: int) -> Call:
-    """Cuts each row into equal segments, or joins them again, so that there are `rows` rows."""
-    arrays = {
-        name: array.reshape(rows, -1, *array.shape[2:])
-        for name, axes in AXES.items()
-        if "T" in axes and (array := getattr(call, name)) is not None
-    }
-    return dataclasses.replace(call, **arrays)
 
 
 def entering(
@@ -40,19 +24,9 @@ def entering(
         return outer
     pieces, per_row = reshape_rows(segments, rows * count * PIECES), count * PIECES
     needed = range(per_row - PIECES) if dy is None else range(PIECES, per_row)
-
-    def of_needed(x: jax.Array) -> jax.Array:
-        return x.reshape(rows, per_row, *x.shape[1:])[:, needed.start : needed.stop]
-
-    decay = jnp.exp(of_needed(pieces.step_sizes()).sum(2)[:, :, None] * pieces.decay_rate.T)
-    if pieces.starts is not None:
-        decay = jnp.where(of_needed(pieces.starts).any(2)[..., None, None], 0, decay)
-    own = _own(pieces, tile, dy, per_row, needed).reshape(decay.shape)
-    direction = 1 if dy is None else -1
-    states = [outer]
-    for index in range(len(needed))[::direction]:
-        states.append(decay[:, index] * states[-1] + own[:, index])
-    return jnp.stack(states[::PIECES][::direction], axis=1).reshape(-1, *outer.shape[1:])
+    own = _own(pieces, tile, dy, per_row, needed)
+    states = chained(pieces, outer, own, slice(needed.start, needed.stop), reverse=dy is not None)
+    return states[:, ::PIECES].reshape(-1, *outer.shape[1:])
 
 
 def _own(call: Call, tile: Tile, dy: jax.Array | None, per_row: int, needed: range) -> jax.Array:

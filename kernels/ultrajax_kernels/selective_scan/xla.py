@@ -7,9 +7,12 @@ import jax.numpy as jnp
 
 from ultrajax_kernels import backends
 from ultrajax_kernels.selective_scan.call import AXES, Call
+from ultrajax_kernels.selective_scan.segments import chained, reshape_rows
 
 CHUNK = 64
 GPU_UNROLL = 8  # a GPU launches kernels for every turn of a loop
+GPU_STATE = 2**22  # elements that make those kernels outlast their launches
+MOST_SEGMENTS = 32
 
 
 def unsupported(call: Call) -> str | None:
@@ -17,6 +20,18 @@ def unsupported(call: Call) -> str | None:
 
 
 def selective_scan(call: Call) -> tuple[jax.Array, jax.Array]:
+    rows, length, channels, entries = call.sizes
+    count = min(GPU_STATE // (rows * channels * entries), length // CHUNK, MOST_SEGMENTS)
+    # Segments take two passes, so few of them gain nothing.
+    if count < 4 or backends.current_target().platform != "gpu":
+        return _in_chunks(call)
+    segments = reshape_rows(dataclasses.replace(call, state=None).padded(count), rows * count)
+    states = chained(segments, call.first_state().mT, _in_chunks(segments)[1].mT, slice(None)).mT
+    y, _ = _in_chunks(dataclasses.replace(segments, state=jax.lax.collapse(states[:, :-1], 0, 2)))
+    return y.reshape(rows, -1, channels)[:, :length], states[:, -1]
+
+
+def _in_chunks(call: Call) -> tuple[jax.Array, jax.Array]:
     rows, length, channels, _ = call.sizes
     count = -(-length // CHUNK)
     size = -(-length // count)
