@@ -70,6 +70,7 @@ CHECKS = [
     rotary_check(640, 64, 1, False, None, 0),
     rotary_check(384, 128, 2, True, 200, 0),
     plain_check(1001, 1001, 64, jnp.bfloat16, True, 300, 0.1),
+    plain_check(901, 1203, 64, jnp.bfloat16, True, 300, 0),
     plain_check(333, 777, 128, jnp.bfloat16, True, None, 0.1),
     plain_check(515, 515, 128, jnp.float16, False, None, 0),
     *map(isolation_check, ("pallas", "cudnn", "xla")),

@@ -253,7 +253,6 @@ def _work(
 ) -> None:
     """A computing warpgroup."""
     offset, turns = ROWS * lax.axis_index("warpgroup"), plan.turns()
-    fetches_early = all(len(buffer.shape) == 1 for buffer in held[plan.tiles.in_registers :])
 
     def fetch(turn: jax.Array) -> None:
         plgpu.commit_smem()  # every warp has finished with the rows that these replace
@@ -284,9 +283,7 @@ def _work(
             return plan.place(head, step - shift)
 
         plgpu.barrier_wait(arrived)
-        rows = [_read(buffer, i < plan.tiles.in_registers) for i, buffer in enumerate(held)]
-        if fetches_early:
-            fetch(turn + 1)
+        rows = [_read(buffer) for buffer in held]
         pass_over(first_step, start)
         results = compute(
             Job(
@@ -301,8 +298,7 @@ def _work(
                 lambda step, scores, fill: mask(place(step)[0], scores, fill),
             )
         )
-        if not fetches_early:
-            fetch(turn + 1)
+        fetch(turn + 1)
         pass_over(stop, end_visit + shift)
 
         if rotation is not None:
@@ -359,11 +355,12 @@ def _window(array: Any, batch: Any, head: Any, first: Any, size: int) -> Any:
     return array.at[batch, head if array.shape[1] > 1 else 0, pl.ds(first, size)]
 
 
-def _read(buffer: Any, in_registers: bool) -> Any:
-    """A vector always goes to registers; the products can read a matrix where it is."""
-    if len(buffer.shape) == 1:
-        return plgpu.load(buffer, layout=PER_ROW)
-    return buffer[...] if in_registers else buffer
+def _read(buffer: Any) -> Any:
+    """A vector goes to registers; a matrix stays where the products read it.
+
+    Loaded from here into registers, a matrix is overwritten inside the loop by ptxas 13.0.
+    """
+    return plgpu.load(buffer, layout=PER_ROW) if len(buffer.shape) == 1 else buffer
 
 
 def _buffer(like: Any, count: int, size: int) -> Any:

@@ -11,7 +11,6 @@ class Tiles(NamedTuple):
     stages: int  # blocks in shared memory
     overlap: bool = True  # of one step's products with the arithmetic of another
     grid: int = MULTIPROCESSORS  # thread blocks, at most
-    in_registers: int = 0  # owned matrices, at most; this spares shared memory's bandwidth
 
 
 class Tiling(NamedTuple):
@@ -22,8 +21,8 @@ class Tiling(NamedTuple):
 
 def choose(width: int, has_dropout: bool) -> Tiling:
     if width == 64:
-        return Tiling(Tiles(3, 128, 4), Tiles(3, 64, 6), Tiles(2, 64, 6))
-    if has_dropout:  # the seeds need the room of a stage, and the hash needs the registers
-        return Tiling(Tiles(2, 128, 2), Tiles(2, 64, 2), Tiles(2, 64, 2, overlap=False))
-    backward = Tiles(2, 64, 3, overlap=False)
-    return Tiling(Tiles(2, 128, 2), backward._replace(in_registers=3), backward)
+        # Wider blocks spare shared memory's bandwidth, but leave no registers for dropout's hash.
+        keys = Tiles(2, 64, 6) if has_dropout else Tiles(2, 128, 4, overlap=False)
+        return Tiling(Tiles(3, 128, 4), Tiles(3, 64, 6), keys)
+    stages = 2 if has_dropout else 3  # three leave no room for the seeds
+    return Tiling(Tiles(2, 128, 2), Tiles(2, 64, stages), Tiles(2, 64, stages, overlap=False))
