@@ -102,6 +102,7 @@ def test_without_options_in_bfloat16(form):
 
 def test_xla_form_split_over_time_on_a_gpu(monkeypatch):
     monkeypatch.setattr(xla, "CHUNK", 2)
+    monkeypatch.setattr(xla, "FEWEST_SEGMENTS", 4)
     monkeypatch.setattr(xla, "MOST_SEGMENTS", 4)
     inputs, starts = make_inputs(2, 13, 5, 3), np.zeros((2, 13), bool)
     starts[1, [5, 8]] = True

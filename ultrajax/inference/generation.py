@@ -27,7 +27,7 @@ class Sampler:
     ) -> None:
         """Of the model's `vocab_size` ids, only the first `decodable` are drawn."""
         self._options = options
-        self._words = runtime.seed_words(seed)
+        self._words = jax.device_put(runtime.seed_words(seed))
         self._banned = jax.device_put(np.arange(vocab_size) >= decodable)
         self._draws = itertools.count()
 

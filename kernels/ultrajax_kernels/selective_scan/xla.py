@@ -11,8 +11,8 @@ from ultrajax_kernels.selective_scan.segments import chained, reshape_rows
 
 CHUNK = 64
 GPU_UNROLL = 8  # a GPU launches kernels for every turn of a loop
-GPU_STATE = 2**22  # elements that make those kernels outlast their launches
-MOST_SEGMENTS = 32
+GPU_STATE = 2**20  # elements that make those kernels outlast their launches
+FEWEST_SEGMENTS, MOST_SEGMENTS = 16, 32  # they take two passes, so a few would gain nothing
 
 
 def unsupported(call: Call) -> str | None:
@@ -22,8 +22,7 @@ def unsupported(call: Call) -> str | None:
 def selective_scan(call: Call) -> tuple[jax.Array, jax.Array]:
     rows, length, channels, entries = call.sizes
     count = min(GPU_STATE // (rows * channels * entries), length // CHUNK, MOST_SEGMENTS)
-    # Segments take two passes, so few of them gain nothing.
-    if count < 4 or backends.current_target().platform != "gpu":
+    if count < FEWEST_SEGMENTS or backends.current_target().platform != "gpu":
         return _in_chunks(call)
     segments = reshape_rows(dataclasses.replace(call, state=None).padded(count), rows * count)
     states = chained(segments, call.first_state().mT, _in_chunks(segments)[1].mT, slice(None)).mT
