@@ -96,9 +96,12 @@ def split_chunks(x: jax.Array, axis: int, size: int) -> jax.Array:
 def _weights(
     tokens: int, size: int, log_decay: jax.Array | None, starts: jax.Array | None
 ) -> _Weights:
-    starts = jnp.zeros((1, tokens), bool) if starts is None else starts
     # Counted within each chunk, so that 0 is the document which the state before it belongs to.
-    documents = jnp.cumsum(split_chunks(starts, 1, size), axis=2)[:, None, :, :, None]
+    if starts is None:  # XLA would take seconds to sum a long row of zeros as it compiles
+        documents = split_chunks(jnp.zeros((1, tokens), jnp.int32), 1, size)
+    else:
+        documents = jnp.cumsum(split_chunks(starts, 1, size), axis=2)
+    documents = documents[:, None, :, :, None]
     last = documents[..., -1:, :]
     index = jnp.arange(size)[:, None]
     lengths = jnp.minimum(size, tokens - jnp.arange(0, tokens, size))  # padding does not decay
