@@ -40,14 +40,14 @@ def _swiglu(both: jax.Array, down: jax.Array, x: jax.Array, bounds: jax.Array) -
 
 def _forward(both: jax.Array, down: jax.Array, x: jax.Array, bounds: jax.Array) -> Any:
     groups = owners(bounds, len(x) // GROUP_ROWS)
-    projected, hidden = activate(x, both, groups)
+    projected, hidden = activate(x, both, groups, lean=x.dtype == jnp.bfloat16)
     y = _product(hidden, down, groups, transposed=False)
     return y, (both, down, x, bounds, groups, projected, hidden)
 
 
 def _backward(saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, None]:
     both, down, x, bounds, groups, projected, hidden = saved
-    dprojected = differentiate(dy, down, projected, groups)
+    dprojected = differentiate(dy, down, projected, groups, hidden)
     dx = _product(dprojected, both, groups, transposed=True)
     return _per_expert(x, dprojected, bounds), _per_expert(hidden, dy, bounds), dx, None
 

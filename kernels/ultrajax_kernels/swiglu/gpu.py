@@ -7,7 +7,7 @@ In bfloat16 the up projection is never stored: the backward pass divides it out 
 Float16 lacks the range for that.
 """
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from ultrajax_kernels.hopper_product import PIECE, Tile, tiled_product
 from ultrajax_kernels.linear import weight_gradient
 from ultrajax_kernels.swiglu.call import Call
 
-_Saved = tuple[Any, ...]
+_Saved = tuple[jax.Array, ...]
 _LEAST_GATE = 2.0**-40  # so that there is something to divide by, where weights or inputs are zero
 
 
@@ -47,13 +47,13 @@ def _swiglu(x: jax.Array, both: jax.Array, down: jax.Array) -> jax.Array:
 
 
 def _forward(x: jax.Array, both: jax.Array, down: jax.Array) -> tuple[jax.Array, _Saved]:
-    projected, hidden = activate(x, both)
+    projected, hidden = activate(x, both, lean=x.dtype == jnp.bfloat16)
     return hidden @ down, (x, both, down, projected, hidden)
 
 
 def _backward(saved: _Saved, dy: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     x, both, down, projected, hidden = saved
-    dprojected = differentiate(dy, down, projected)
+    dprojected = differentiate(dy, down, projected, hidden=hidden)
     return dprojected @ both.T, weight_gradient(x, dprojected), weight_gradient(hidden, dy)
 
 
@@ -64,49 +64,67 @@ def _sigmoid(x: jax.Array) -> jax.Array:
     return 0.5 * jnp.tanh(0.5 * x) + 0.5  # one special-function instruction rather than two
 
 
-@jax.jit
-def activate(x: jax.Array, both: jax.Array, groups: jax.Array | None = None) -> list[Any]:
-    """The pair that `differentiate` needs, and the hidden units; each array is [N, F].
+@functools.partial(jax.jit, static_argnames="lean")
+def activate(
+    x: jax.Array, both: jax.Array, groups: jax.Array | None = None, *, lean: bool = False
+) -> list[jax.Array]:
+    """x @ both, [N, 2F], or if `lean` only its gate, [N, F]; and the hidden units, [N, F].
 
     `groups` is `tiled_product`'s.
     """
-    keeps_up = x.dtype == jnp.float16
 
-    def finish(product: jax.Array, tile: Tile, *outputs: Any) -> None:
+    def keep_gate(product: jax.Array, tile: Tile, *outputs: Any) -> None:
         gate, up = product[:, :PIECE], product[:, PIECE:]
-        if not keeps_up:
-            gate = jnp.where(jnp.abs(gate) < _LEAST_GATE, _LEAST_GATE, gate)
-        hidden = (gate * _sigmoid(gate) * up).astype(x.dtype)
+        gate = jnp.where(jnp.abs(gate) < _LEAST_GATE, _LEAST_GATE, gate)
+        activated = (gate * _sigmoid(gate) * up).astype(x.dtype)
         tile.buffers[0] = gate.astype(x.dtype)
-        tile.buffers[1] = up.astype(x.dtype) if keeps_up else hidden
-        tile.store([tile.piece(output, 0, 1) for output in outputs[:2]])
-        if keeps_up:
-            tile.wait_until_free()
-            tile.buffers[0] = hidden
-            tile.store([tile.piece(outputs[2], 0, 1)])
+        tile.buffers[1] = activated
+        tile.store([tile.piece(output, 0, 1) for output in outputs])
 
-    outputs = tiled_product(
+    def keep_both(product: jax.Array, tile: Tile, projected: Any, hidden: Any) -> None:
+        gate, up = product[:, :PIECE], product[:, PIECE:]
+        tile.buffers[0], tile.buffers[1] = gate.astype(x.dtype), up.astype(x.dtype)
+        tile.store([tile.piece(projected, index, 2) for index in range(2)])
+        activated = (gate * _sigmoid(gate) * up).astype(x.dtype)
+        tile.wait_until_free()
+        tile.buffers[0] = activated
+        tile.store([tile.piece(hidden, 0, 1)])
+
+    units = both.shape[-1] // 2
+    widths = (units if lean else 2 * units, units)
+    return tiled_product(
         x,
         both,
         transposed=False,
-        finish=finish,
-        out_type=[jax.ShapeDtypeStruct((len(x), both.shape[-1] // 2), x.dtype)] * (2 + keeps_up),
+        finish=keep_gate if lean else keep_both,
+        out_type=[jax.ShapeDtypeStruct((len(x), width), x.dtype) for width in widths],
         name="swiglu_forward",
         groups=groups,
     )
-    return [outputs[:2], outputs[-1]]
 
 
 @jax.jit
 def differentiate(
-    dy: jax.Array, down: jax.Array, projected: Sequence[jax.Array], groups: jax.Array | None = None
+    dy: jax.Array,
+    down: jax.Array,
+    projected: jax.Array,
+    groups: jax.Array | None = None,
+    hidden: jax.Array | None = None,
 ) -> jax.Array:
-    """The gradient of x @ both, [N, 2F]. That of the hidden units never leaves the chip."""
+    """The gradient of x @ both, [N, 2F]. That of the hidden units never leaves the chip.
 
-    def load(tile: Tile, saved: Sequence[Any], half: int) -> None:
-        tile.load([tile.piece(ref, half, 2) for ref in saved])
+    `projected` and `hidden` are the results of `activate`; only a lean one needs the latter.
+    """
+    units = down.shape[-2]
+    lean = projected.shape[1] == units
 
-    def finish(product: jax.Array, tile: Tile, saved: Sequence[Any], dprojected: Any) -> None:
+    def pair(tile: Tile, ref: Any, half: int) -> list[Any]:
+        return [tile.piece(ref, 2 * half + index, 4) for index in range(2)]
+
+    def load(tile: Tile, saved: list[Any], half: int) -> None:
+        tile.load([tile.piece(x, half, 2) for x in saved] if lean else pair(tile, saved[0], half))
+
+    def finish(product: jax.Array, tile: Tile, saved: list[Any], dprojected: Any) -> None:
         for half in range(2):
             if half:
                 load(tile, saved, half)
@@ -116,22 +134,24 @@ def differentiate(
                 dhidden = product[rows, half * PIECE : (half + 1) * PIECE]
                 gate, kept = (tile.buffers[index, rows].astype(jnp.float32) for index in range(2))
                 sigmoid = _sigmoid(gate)
-                if dy.dtype == jnp.float16:
-                    dgate = dhidden * kept * sigmoid * (1 + gate * (1 - sigmoid))
-                else:
+                if lean:
                     dgate = dhidden * kept * (1 / gate + (1 - sigmoid))
+                else:
+                    silu = gate * sigmoid
+                    dgate = dhidden * kept * (sigmoid + silu * (1 - sigmoid))
                 tile.buffers[0, rows] = dgate.astype(dy.dtype)
-                tile.buffers[1, rows] = (dhidden * gate * sigmoid).astype(dy.dtype)
-            tile.store([tile.piece(dprojected, 2 * half + index, 4) for index in range(2)])
+                dup = dhidden * gate * sigmoid if lean else dhidden * silu
+                tile.buffers[1, rows] = dup.astype(dy.dtype)
+            tile.store(pair(tile, dprojected, half))
 
     return tiled_product(
         dy,
         down,
-        list(projected),
+        [projected, hidden] if lean else [projected],
         transposed=True,
         prepare=lambda tile, saved, _: load(tile, saved, 0),
         finish=finish,
-        out_type=[jax.ShapeDtypeStruct((len(dy), 2 * down.shape[-2]), dy.dtype)],
+        out_type=[jax.ShapeDtypeStruct((len(dy), 2 * units), dy.dtype)],
         name="swiglu_backward",
         groups=groups,
     )[0]
