@@ -1,6 +1,7 @@
 """The environment of every test, set before JAX is imported. Subprocesses inherit it."""
 
 import gc
+import itertools
 import os
 from pathlib import Path
 
@@ -31,6 +32,15 @@ gc.set_threshold(100_000, 20, 100)
 import jax  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)  # in this process alone
+
+_MAPS, _tests_run = Path("/proc/self/maps"), itertools.count(1)
+
+
+def pytest_runtest_teardown():
+    """Compiled programs take memory mappings, of which Linux allows a process 65,530."""
+    if next(_tests_run) % 20 == 0 and _MAPS.exists() and _MAPS.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True, scope="session")
