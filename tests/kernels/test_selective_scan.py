@@ -109,6 +109,10 @@ def test_xla_form_split_over_time_on_a_gpu(monkeypatch):
     with backends.target("gpu", "Tesla T4", "7.5"):
         split = differentiated(scan("xla", starts))
         assert_matches_float64(split, lambda x: recurrence(x, starts), inputs, 1e-5)
+        inputs["state"][1] = np.inf
+        y, state = jax.jit(scan("xla", starts))(inputs)
+    assert np.isfinite(y[1, 5:]).all(), "a boundary must empty even a state that has overflowed"
+    assert np.isfinite(state).all()
 
 
 @pytest.mark.slow

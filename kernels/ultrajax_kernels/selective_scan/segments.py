@@ -43,5 +43,6 @@ def chained(
     states = [outer]
     steps = zip(*(jnp.unstack(x.reshape(decay.shape), axis=1) for x in (decay, own)), strict=True)
     for factor, added in list(steps)[::direction]:
-        states.append(factor * states[-1] + added)
+        # Selected, so that a boundary empties even a state that is not finite.
+        states.append(factor * jnp.where(factor == 0, 0, states[-1]) + added)
     return jnp.stack(states[::direction], axis=1)
