@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ultrajax_kernels import hopper_product
 from ultrajax_kernels.experts.call import Call, owners
 from ultrajax_kernels.hopper_product import GROUP_ROWS, PIECE, TILE, Tile, tiled_product
-from ultrajax_kernels.swiglu.gpu import activate, differentiate, interleaved
+from ultrajax_kernels.swiglu.gpu import activate, can_be_lean, differentiate, interleaved
 
 
 def unsupported(call: Call) -> str | None:
@@ -40,7 +40,7 @@ def _swiglu(both: jax.Array, down: jax.Array, x: jax.Array, bounds: jax.Array) -
 
 def _forward(both: jax.Array, down: jax.Array, x: jax.Array, bounds: jax.Array) -> Any:
     groups = owners(bounds, len(x) // GROUP_ROWS)
-    projected, hidden = activate(x, both, groups, lean=x.dtype == jnp.bfloat16)
+    projected, hidden = activate(x, both, groups, lean=can_be_lean(x))
     y = _product(hidden, down, groups, transposed=False)
     return y, (both, down, x, bounds, groups, projected, hidden)
 

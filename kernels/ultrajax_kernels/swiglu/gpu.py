@@ -47,7 +47,7 @@ def _swiglu(x: jax.Array, both: jax.Array, down: jax.Array) -> jax.Array:
 
 
 def _forward(x: jax.Array, both: jax.Array, down: jax.Array) -> tuple[jax.Array, _Saved]:
-    projected, hidden = activate(x, both, lean=x.dtype == jnp.bfloat16)
+    projected, hidden = activate(x, both, lean=can_be_lean(x))
     return hidden @ down, (x, both, down, projected, hidden)
 
 
@@ -58,6 +58,11 @@ def _backward(saved: _Saved, dy: jax.Array) -> tuple[jax.Array, jax.Array, jax.A
 
 
 _swiglu.defvjp(_forward, _backward)
+
+
+def can_be_lean(x: jax.Array) -> bool:
+    """Whether its type has the range to divide the up projection out of the hidden units."""
+    return x.dtype == jnp.bfloat16
 
 
 def _sigmoid(x: jax.Array) -> jax.Array:
