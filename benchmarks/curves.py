@@ -18,7 +18,7 @@ from ultrajax.data import Data, open_data
 from ultrajax.training.program import Program
 
 WINDOWS = 6
-TOLERANCE = 0.02  # relative; rounding alone moves a run by a few tenths of a percent
+TOLERANCE = 0.02  # relative; rounding alone can move a run by about a percent
 
 
 def losses(program: Program, data: Data) -> np.ndarray:

@@ -69,6 +69,8 @@ def _measure(
     ms = stepper.step_ms(batch)
     if profile and ms < LONGEST_PROFILED_MS:
         print_profile(call)
+    elif profile:
+        logger.info("  not profiled: the step takes over %d ms", LONGEST_PROFILED_MS)
     # A step that is skipped as non-finite is not the step that we mean to time.
     if not np.isfinite(call()["grad_norm"]):
         fault = fault or "the timed step's gradient is not finite"
