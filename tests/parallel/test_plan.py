@@ -104,7 +104,7 @@ def test_a_mesh_follows_the_links_between_chips_and_slices():
     needs_compiler("v5e")
     devices = absent_devices("v5e:4x4*2").devices
     mesh = build_mesh(Layout(replicas=8, tensor=4), devices)
-    for group in mesh.devices[0]:
+    for group in mesh.devices.reshape(8, 4):
         assert len({device.slice_index for device in group}) == 1
         steps = np.abs(np.diff([device.coords for device in group], axis=0)).sum(1)
         assert steps.tolist() == [1, 1, 1]

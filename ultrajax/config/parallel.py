@@ -7,7 +7,14 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from ultrajax.config.base import Section
 from ultrajax.config.model import ModelConfig
-from ultrajax.config.parallel_sizes import implied_mode, size_faults, working_layout
+from ultrajax.config.parallel_sizes import (
+    Sizes,
+    divisors,
+    implied_mode,
+    row_lengths,
+    size_faults,
+    working_layout,
+)
 from ultrajax.config.pipeline import PipelineConfig
 from ultrajax.config.training import TrainingConfig
 
@@ -66,11 +73,27 @@ class TensorParallelConfig(Section):
     """Recorded only."""
 
 
+class ContextParallelConfig(Section):
+    """Devices that share each row, for rows too long for one."""
+
+    size: PositiveInt = 1
+    """Number of devices that share a row's tokens. It must divide `training.block_size`."""
+
+
+class ExpertParallelConfig(Section):
+    """Devices that share each layer's experts. In other layers they are further replicas."""
+
+    size: PositiveInt = 1
+    """Number of devices that share the experts. It must divide `model.moe.num_experts`."""
+
+
 class FsdpConfig(Section):
     """Weights and optimiser state cut between the replicas."""
 
     enabled: bool = False
     """Cut them. Under `mode = "auto"` this also happens when the step would not fit otherwise."""
+    group_size: PositiveInt | None = None
+    """Neighbouring devices that share one copy of them, such as a host's 8. By default all do."""
     reshard_after_forward: bool = True
     """Gather each layer's weights again for the backward pass, rather than keep them."""
     cpu_offload: bool = False
@@ -89,12 +112,13 @@ class ParallelCheckpointConfig(Section):
 
 
 def _default_mode(keys: dict[str, Any]) -> Any:
-    data, tensor, pipeline = keys["data"], keys["tensor"], keys["pipeline"]
-    sized = keys["world_size"] or "size" in data.model_fields_set | tensor.model_fields_set
+    axes, pipeline = [keys[axis] for axis in Sizes._fields], keys["pipeline"]
+    sized = keys["world_size"] or any("size" in axis.model_fields_set for axis in axes)
     if not (sized or pipeline.enabled):
         return "auto"
-    devices = keys["world_size"] or data.size * tensor.size * pipeline.stages
-    return implied_mode(data.size, tensor.size, devices, keys["fsdp"].enabled)
+    sizes = Sizes(*(axis.size for axis in axes))
+    devices = keys["world_size"] or sizes.devices * pipeline.stages
+    return implied_mode(sizes, devices, keys["fsdp"].enabled)
 
 
 class ParallelConfig(Section):
@@ -104,12 +128,16 @@ class ParallelConfig(Section):
     """Replicas and processes."""
     tensor: TensorParallelConfig = TensorParallelConfig()
     """Splitting each layer."""
+    context: ContextParallelConfig = ContextParallelConfig()
+    """Splitting each row."""
+    expert: ExpertParallelConfig = ExpertParallelConfig()
+    """Splitting each layer's experts."""
     fsdp: FsdpConfig = FsdpConfig()
     """Splitting the weights between replicas."""
     pipeline: PipelineConfig = PipelineConfig()
     """Splitting the layers into stages."""
     world_size: PositiveInt | None = None
-    """Devices to use: replicas x tensor size x stages. Under `auto`, by default all there are."""
+    """Devices to use: the product of the sizes and stages. Under `auto`, by default all."""
     mode: ParallelMode = Field(default_factory=_default_mode)
     """By default what the sizes imply, or with none `auto`, which makes every device a replica."""
     cluster: Literal["none", "tpu", "slurm"] = "none"
@@ -122,13 +150,33 @@ class ParallelConfig(Section):
         """How many the run takes; under `auto` with no `world_size`, how many at least."""
         return self.world_size or (1 if self.mode == "single" else self._product)
 
-    def advice(self, model: ModelConfig, devices: int) -> str:
+    @property
+    def spelled_sizes(self) -> str:
+        """The keys whose product is the number of devices."""
+        sizes = self._sizes._asdict()
+        shown = [axis for axis in sizes if axis in ("data", "tensor") or sizes[axis] > 1]
+        keys = [f"parallel.{axis}.size = {sizes[axis]}" for axis in shown]
+        stages = [f"parallel.pipeline.stage_count = {self.pipeline.stages}"]
+        return " times ".join(keys + stages * self.pipeline.enabled)
+
+    def advice(self, model: ModelConfig, training: TrainingConfig, devices: int) -> str:
         """Names the keys of a layout like this one that works on `devices`."""
         stages = 1 if self.mode == "single" else self.pipeline.stages
-        tensor = self.tensor
+        fsdp, partition = self.fsdp, self.tensor.partition
         return working_layout(
-            model, devices, stages, tensor.size, tensor.partition, self.fsdp.enabled
+            model, training, devices, stages, self._sizes, partition, fsdp.enabled, fsdp.group_size
         )
+
+    def group_faults(self, data: int) -> Iterator[str]:
+        """Of `fsdp.group_size`, when `data.size` is this. A group may exceed the devices."""
+        size, replica = self.fsdp.group_size, self._sizes._replace(data=1).devices
+        if size and size < data * replica and (size % replica or data % (size // replica)):
+            nearest = min((replica * n for n in divisors(data)), key=lambda n: abs(n - size))
+            yield (
+                f"parallel.fsdp.group_size = {size} must divide a stage's {data * replica} devices "
+                f"and be a multiple of {replica}, the product of the expert, context and tensor "
+                f"sizes; this would work: parallel.fsdp.group_size = {nearest}"
+            )
 
     @model_validator(mode="after")
     def _default_world_size(self) -> Self:
@@ -137,44 +185,44 @@ class ParallelConfig(Section):
     def broken_rules(self) -> Iterator[str]:
         if self.cluster != "none" and self.data.collective_num_nodes:
             yield f'parallel.cluster = "{self.cluster}" does not go with parallel.data.collective_*'
-        sizes = f"parallel.data.size = {self.data.size}"
-        sizes += f" times parallel.tensor.size = {self.tensor.size}"
+        sizes = self.spelled_sizes
         stages = f"parallel.pipeline.stage_count = {self.pipeline.stages}"
-        sizes += f" times {stages}" if self.pipeline.enabled else ""
         world = f"parallel.world_size = {self.devices}"
-        if self.data.size * self.tensor.size * self.pipeline.stages >= 2**63:
+        if self._sizes.devices * self.pipeline.stages >= 2**63:
             yield f"{sizes} does not fit in 64 bits"
             return
         if self.mode != "single" and self.pipeline.stages > self.devices:
             yield f"{stages} must not exceed {world}"
         if self.mode not in ("single", "auto") and self._product != self.devices:
-            replicas, rest = divmod(self.devices, self.tensor.size * self.pipeline.stages)
+            replicas, rest = divmod(self.devices, self._product // self.data.size)
             fix = f"parallel.world_size = {self._product}"
             if not rest and "size" not in self.data.model_fields_set:
                 fix = f"parallel.data.size = {replicas}"
             yield f"{sizes} must equal {world}; this would work: {fix}"
         if needs := self._unmet_needs():
-            data, tensor, fsdp = self.data.size, self.tensor.size, self.fsdp.enabled
-            implied = implied_mode(data, tensor, self._product, fsdp)
+            implied = implied_mode(self._sizes, self._product, self.fsdp.enabled)
             hint = f'; the sizes imply parallel.mode = "{implied}"' * (implied != self.mode)
             yield f'parallel.mode = "{self.mode}" needs {" and ".join(needs)}{hint}'
 
     def _unmet_needs(self) -> list[str]:
-        data, tensor, fsdp = self.data.size, self.tensor.size, self.fsdp.enabled
-        one_replica = "data.size = 1", data == 1
+        sizes, tensor, fsdp = self._sizes, self.tensor.size, self.fsdp.enabled
+        one_replica = [
+            (f"{axis}.size = 1", getattr(sizes, axis) == 1)
+            for axis in ("data", "context", "expert")
+        ]
         whole_layers = "tensor.size = 1", tensor == 1
         whole_weights = "fsdp.enabled = false", not fsdp
         several = "world_size of 2 or more", self.devices >= 2
         one_device = "world_size = 1", self.devices == 1
         needs = {
             "auto": [],
-            "single": [one_device, one_replica, whole_layers, whole_weights],
+            "single": [one_device, *one_replica, whole_layers, whole_weights],
             "ddp": [several, whole_layers, whole_weights],
             "fsdp": [several, whole_layers, ("fsdp.enabled = true", fsdp)],
-            "tensor_parallel_neuron": [several, one_replica, whole_weights],
+            "tensor_parallel_neuron": [several, *one_replica, whole_weights],
             "hybrid_2d": [
                 ("world_size of 4 or more", self.devices >= 4),
-                ("data.size of 2 or more", data >= 2),
+                ("data.size of 2 or more", sizes.devices > tensor),
                 ("tensor.size of 2 or more", tensor >= 2),
             ],
         }
@@ -182,12 +230,36 @@ class ParallelConfig(Section):
 
     def broken_rules_with(self, model: ModelConfig, training: TrainingConfig) -> Iterator[str]:
         yield from self.pipeline.broken_rules_with(model, training)
-        data = 1 if self.mode == "auto" else self.data.size
-        tensor = self.tensor
-        for fault in size_faults(model, data, tensor.size, tensor.partition, self.fsdp.enabled):
-            yield f"{fault}; {self.advice(model, self.devices)}"
+        sizes = self._least_sizes
+        for fault in self._size_faults(model, training):
+            yield f"{fault}; {self.advice(model, training, self.devices)}"
+        if sizes.devices < 2**32:
+            yield from self.group_faults(sizes.data)
+
+    def _size_faults(self, model: ModelConfig, training: TrainingConfig) -> Iterator[str]:
+        sizes, partition = self._least_sizes, self.tensor.partition
+        shards = sizes.devices // sizes.tensor
+        yield from size_faults(model, shards, sizes.tensor, partition, self.fsdp.enabled)
+        for key, length in row_lengths(training).items():
+            if length % sizes.context:
+                yield f"parallel.context.size = {sizes.context} must divide {key} = {length}"
+        if sizes.context > 1:
+            yield "parallel.context.size above 1 is not supported"
+        moe, experts = getattr(model, "moe", None), f"parallel.expert.size = {sizes.expert}"
+        if sizes.expert > 1 and not (moe and moe.enabled):
+            yield f"{experts} needs model.moe.enabled = true"
+        elif moe and moe.num_experts % sizes.expert:
+            yield f"{experts} must divide model.moe.num_experts = {moe.num_experts}"
+
+    @property
+    def _sizes(self) -> Sizes:
+        return Sizes(self.data.size, self.tensor.size, self.context.size, self.expert.size)
+
+    @property
+    def _least_sizes(self) -> Sizes:
+        """Under `auto`, the replicas follow from the devices found."""
+        return self._sizes._replace(data=1) if self.mode == "auto" else self._sizes
 
     @property
     def _product(self) -> int:
-        data = 1 if self.mode == "auto" else self.data.size
-        return data * self.tensor.size * self.pipeline.stages
+        return self._least_sizes.devices * self.pipeline.stages

@@ -8,8 +8,23 @@ from ultrajax.config.dragon import DragonConfig
 from ultrajax.config.mamba import MambaConfig
 from ultrajax.config.mamba_mixer import MAMBA1
 from ultrajax.config.model import ModelConfig, has_mixer
+from ultrajax.config.training import TrainingConfig
 
 _MOST_DEVICES_SUGGESTED = 2**16
+
+
+class Sizes(NamedTuple):
+    """The `size` of each of these tables under `parallel`."""
+
+    data: int = 1
+    tensor: int = 1
+    context: int = 1
+    expert: int = 1
+
+    @property
+    def devices(self) -> int:
+        """Of one stage."""
+        return math.prod(self)
 
 
 class Split(NamedTuple):
@@ -81,38 +96,76 @@ def size_faults(
         )
 
 
-def implied_mode(data: int, tensor: int, devices: int, fsdp: bool) -> str:
+def row_lengths(training: TrainingConfig) -> dict[str, int]:
+    """By key, each number of tokens of a row that the model reads at once."""
+    lengths = {"training.block_size": training.block_size}
+    for index, stage in enumerate(training.stages):
+        if stage.block_size:
+            lengths[f"training.stages[{index}].block_size"] = stage.block_size
+    if training.tbptt_chunk_size:
+        lengths["training.tbptt_chunk_size"] = training.tbptt_chunk_size
+    return lengths
+
+
+def implied_mode(sizes: Sizes, devices: int, fsdp: bool) -> str:
     if devices == 1:
         return "single"
-    if tensor > 1:
-        return "hybrid_2d" if data > 1 else "tensor_parallel_neuron"
+    if sizes.tensor > 1:
+        return "hybrid_2d" if sizes.devices > sizes.tensor else "tensor_parallel_neuron"
     return "fsdp" if fsdp else "ddp"
 
 
 def working_layout(
-    model: ModelConfig, devices: int, stages: int, tensor: int, partition: str, fsdp: bool
+    model: ModelConfig,
+    training: TrainingConfig,
+    devices: int,
+    stages: int,
+    asked: Sizes,
+    partition: str,
+    fsdp: bool,
+    group_size: int | None,
 ) -> str:
-    """Keys that use the most of `devices`, with a tensor size near the one that was asked for."""
-    replicas = min(devices // stages, _MOST_DEVICES_SUGGESTED)
+    """Keys that use the most of `devices`, with sizes near those that were asked for."""
+    room = min(devices // stages, _MOST_DEVICES_SUGGESTED)
+    moe = getattr(model, "moe", None)
+    length = math.gcd(*row_lengths(training).values())
+    context = _largest_divisor(length, min(asked.context, room))
+    experts = moe.num_experts if moe and moe.enabled else 1
+    expert = _largest_divisor(experts, min(asked.expert, room // context))
     options = (
-        (used // parts, parts)
-        for used in range(replicas, 0, -1)
-        for parts in sorted(_divisors(used), key=lambda parts: abs(math.log(parts / tensor)))
+        Sizes(used // parts, parts, context, expert)
+        for used in range(room // (context * expert), 0, -1)
+        for parts in sorted(divisors(used), key=lambda parts: abs(math.log(parts / asked.tensor)))
     )
-    working = (sizes for sizes in options if not any(size_faults(model, *sizes, partition, fsdp)))
-    data, tensor = next(working, (1, 1))
-    world = data * tensor * stages if replicas else 1
-    keys = {
-        "mode": f'"{implied_mode(data, tensor, world, fsdp and data > 1)}"',
+    working = (
+        one
+        for one in options
+        if not any(size_faults(model, one.devices // one.tensor, one.tensor, partition, fsdp))
+    )
+    sizes = next(working, Sizes())
+    world = sizes.devices * stages if room else 1
+    shards = fsdp and sizes.devices > sizes.tensor
+    keys: dict[str, object] = {
+        "mode": f'"{implied_mode(sizes, world, shards)}"',
         "world_size": world,
-        "data.size": data,
-        "tensor.size": tensor,
     }
-    if fsdp and data == 1:
+    for axis, size in sizes._asdict().items():
+        if axis in ("data", "tensor") or getattr(asked, axis) > 1:
+            keys[f"{axis}.size"] = size
+    if fsdp and not shards:
         keys["fsdp.enabled"] = "false"
+    if group_size:
+        replica = sizes.devices // sizes.data
+        keys["fsdp.group_size"] = replica * _largest_divisor(
+            sizes.data, min(group_size // replica, sizes.data)
+        )
     return "this would work: " + ", ".join(f"parallel.{key} = {keys[key]}" for key in keys)
 
 
-def _divisors(number: int) -> list[int]:
+def _largest_divisor(number: int, most: int) -> int:
+    return next(n for n in range(max(most, 1), 0, -1) if number % n == 0)
+
+
+def divisors(number: int) -> list[int]:
     small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)})

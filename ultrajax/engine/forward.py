@@ -42,7 +42,7 @@ class Forward:
     @property
     def row_multiple(self) -> int:
         """The number of devices that share a batch's rows, which must be a multiple of it."""
-        return self.partitioner.mesh.size // self.partitioner.tensor
+        return self.partitioner.row_shards
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         """`jax.jit`, with the precision and the compiler options of this mode."""

@@ -9,7 +9,7 @@ from ultrajax.errors import InputError
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.weights import Params
 from ultrajax.parallel.layout import Layout
-from ultrajax.parallel.mesh import AXES, Device, build_mesh
+from ultrajax.parallel.mesh import Device, build_mesh
 from ultrajax.parallel.sharding import Partitioner
 from ultrajax.runs.checkpoints import restore, stored_shapes
 from ultrajax.runs.layout import AVERAGE
@@ -19,7 +19,7 @@ _WEIGHTS_SHARE = 0.8  # of one device's memory; caches and activations need the 
 
 
 def on_one_device(blueprint: Blueprint) -> Partitioner:
-    return Partitioner(blueprint, jax.sharding.Mesh([[[_default_device()]]], AXES))
+    return Partitioner(blueprint, build_mesh(Layout(), [_default_device()]))
 
 
 def partitioner_for(blueprint: Blueprint, dtype: jnp.dtype, count: int | None) -> Partitioner:

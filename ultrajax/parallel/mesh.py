@@ -16,9 +16,13 @@ from ultrajax.parallel.layout import Layout
 logger = logging.getLogger(__name__)
 
 STAGE_AXIS = "stage"
+COPY_AXIS = "copy"  # groups of replicas, each of which shards its own copy of the weights
 DATA_AXIS = "data"
+EXPERT_AXIS = "expert"
+CONTEXT_AXIS = "context"
 TENSOR_AXIS = "tensor"
-AXES = (STAGE_AXIS, DATA_AXIS, TENSOR_AXIS)  # from the least traffic to the most
+# From the least traffic to the most.
+AXES = (STAGE_AXIS, COPY_AXIS, DATA_AXIS, EXPERT_AXIS, CONTEXT_AXIS, TENSOR_AXIS)
 
 Device = Any  # a jax.Device, perhaps of a topology that is only compiled for
 
@@ -49,13 +53,17 @@ def _arrange(layout: Layout, devices: list[Device]) -> np.ndarray:
         return np.array(devices).reshape(layout.shape)
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     stages = math.gcd(slices, layout.stages)
-    across = (stages, slices // stages, 1)
-    if layout.replicas % across[1]:
+    copies = math.gcd(slices // stages, layout.copies)
+    across = (stages, copies, slices // (stages * copies), 1, 1, 1)
+    if layout.shape[AXES.index(DATA_AXIS)] % across[2]:
+        inner = {"expert": layout.experts, "context": layout.context, "tensor": layout.tensor}
+        keys = {f"parallel.{axis}.size": size for axis, size in inner.items() if size > 1}
         raise InputError(
-            f"The {slices} TPU slices must divide parallel.data.size = {layout.replicas} times "
-            f"parallel.pipeline.stage_count = {layout.stages}, since parallel.tensor.size = "
-            f"{layout.tensor} cannot span the network between them. This would work: "
-            f"parallel.data.size = {layout.devices // layout.stages}, parallel.tensor.size = 1."
+            f"The {slices} TPU slices must divide parallel.data.size = "
+            f"{layout.replicas // layout.experts} times parallel.pipeline.stage_count = "
+            f"{layout.stages}, since {' x '.join(f'{key} = {keys[key]}' for key in keys)} cannot "
+            "span the network between them. This would work: parallel.data.size = "
+            f"{layout.devices // layout.stages}{''.join(f', {key} = 1' for key in keys)}."
         )
     within = [size // outer for size, outer in zip(layout.shape, across, strict=True)]
     try:

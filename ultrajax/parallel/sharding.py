@@ -21,11 +21,23 @@ from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.context import Carry
 from ultrajax.models.shards import Shard
 from ultrajax.models.weights import Params, Weight
-from ultrajax.parallel.mesh import AXES, DATA_AXIS, STAGE_AXIS, TENSOR_AXIS
+from ultrajax.parallel.mesh import (
+    AXES,
+    CONTEXT_AXIS,
+    COPY_AXIS,
+    DATA_AXIS,
+    EXPERT_AXIS,
+    STAGE_AXIS,
+    TENSOR_AXIS,
+)
 
+ROW_AXES = (COPY_AXIS, DATA_AXIS, EXPERT_AXIS)
+"""The mesh axes that shard `rows`."""
+FSDP_AXES = (DATA_AXIS, EXPERT_AXIS, CONTEXT_AXIS)
+"""Those that shard `embed` under FSDP, unless they shard another axis of that weight."""
 MESH_AXES = {
-    "rows": DATA_AXIS,
-    "embed": DATA_AXIS,  # under FSDP
+    "length": CONTEXT_AXIS,
+    "experts": EXPERT_AXIS,
     "layer": STAGE_AXIS,  # if every stage runs as many layers of the stack
     "vocab": TENSOR_AXIS,
     "heads": TENSOR_AXIS,
@@ -35,7 +47,7 @@ MESH_AXES = {
     "neurons": TENSOR_AXIS,
     "neuron_heads": TENSOR_AXIS,
 }
-"""The mesh axis that may shard each logical axis of a weight or a state. Others are replicated.
+"""The mesh axis that may shard each other logical axis. The rest are replicated.
 
 Stages that have no layers of their own to tell them apart shard `rows` and `embed` further.
 """
@@ -56,11 +68,17 @@ class Partitioner:
         self.blueprint = blueprint
         self.mesh = mesh
         self.groups = tuple(groups)
-        self.stages, self.replicas, self.tensor = (mesh.shape[axis] for axis in AXES)
+        self.stages, self.tensor = mesh.shape[STAGE_AXIS], mesh.shape[TENSOR_AXIS]
+        self.context, self.experts = mesh.shape[CONTEXT_AXIS], mesh.shape[EXPERT_AXIS]
+        self.replicas = self._devices(ROW_AXES)
         self._fsdp, self._partition = fsdp, partition
         self.split_axes = self._split_axes()
-        self.row_axes = (MESH_AXES["rows"],) if groups else (MESH_AXES["rows"], STAGE_AXIS)
+        self.row_axes = (self._in_use(ROW_AXES) or (DATA_AXIS,)) + (STAGE_AXIS,) * (not groups)
+        self.row_shards = self._devices(self.row_axes)
         self.rows = P(self.row_axes)
+        self.tokens = P(self.row_axes, *self._in_use([CONTEXT_AXIS]))
+        """Of [rows, length] arrays, for a mode that has `length_split`."""
+        self.length_split = FrozenDict({"length": CONTEXT_AXIS} if self.context > 1 else {})
         self.specs = {name: self._spec(name, weight) for name, weight in blueprint.weights.items()}
 
     def without_pipeline(self, blueprint: Blueprint | None = None) -> "Partitioner":
@@ -120,7 +138,9 @@ class Partitioner:
         """A layer gathers its own weights when it runs. The others are gathered here."""
         leaves: dict[str, Any] = dict(params)
         for name, weight in self.blueprint.weights.items():
-            mesh_axes = tuple(axis for axis in self.embed_mesh_axes(name) if axis in self.row_axes)
+            # A pipeline's stages have exchanged their shards already.
+            gathers = FSDP_AXES + self.row_axes
+            mesh_axes = tuple(axis for axis in self.embed_mesh_axes(name) if axis in gathers)
             if mesh_axes:
                 axis = weight.axes.index("embed") - len(weight.axes)
                 sent = params[name].dtype if weight.exact else dtype
@@ -152,11 +172,14 @@ class Partitioner:
         return summed
 
     def sum_over_rows_and_stages(self, tree: Any) -> Any:
-        return self._sum(tree, [STAGE_AXIS, DATA_AXIS])
+        return self._sum(tree, [STAGE_AXIS, *ROW_AXES, CONTEXT_AXIS])
 
     def _sum(self, tree: Any, axes: Sequence[str]) -> Any:
-        axes = tuple(axis for axis in axes if self.mesh.shape[axis] > 1)
+        axes = self._in_use(axes)
         return jax.lax.psum(tree, axes) if axes else tree
+
+    def _in_use(self, axes: Sequence[str]) -> tuple[str, ...]:
+        return tuple(axis for axis in axes if self.mesh.shape[axis] > 1)
 
     def embed_mesh_axes(self, name: str) -> tuple[str, ...]:
         """The mesh axes that shard a weight's `embed` axis."""
@@ -177,7 +200,7 @@ class Partitioner:
             spec[0] = MESH_AXES["layer"]
         if len(weight.axes) - bool(weight.layers) > 1 and "embed" in weight.axes:
             axis = weight.axes.index("embed")
-            mesh_axes = [MESH_AXES["embed"]] if self._fsdp and self.replicas > 1 else []
+            mesh_axes = [one for one in self._in_use(FSDP_AXES) if self._fsdp and one not in spec]
             parts = self._devices([*mesh_axes, STAGE_AXIS])
             if self.stages > 1 and STAGE_AXIS not in spec and weight.shape[axis] % parts == 0:
                 mesh_axes.append(STAGE_AXIS)
@@ -195,11 +218,11 @@ class Partitioner:
 
     def _split_axes(self) -> Mapping[str, str]:
         """The logical axes that stay sharded while the model runs."""
-        if self.tensor == 1:
-            return FrozenDict()
-        splits = tensor_splits(self.blueprint.config, self.tensor, self._partition)
-        axes = {split.axis for split in splits}
-        tables = [weight for weight in self.blueprint.weights.values() if "vocab" in weight.axes]
-        if all(w.stored_shape[w.axes.index("vocab")] % self.tensor == 0 for w in tables):
-            axes.add("vocab")
+        axes = {"experts"} if self.experts > 1 else set()
+        if self.tensor > 1:
+            splits = tensor_splits(self.blueprint.config, self.tensor, self._partition)
+            axes |= {split.axis for split in splits}
+            tables = [one for one in self.blueprint.weights.values() if "vocab" in one.axes]
+            if all(w.stored_shape[w.axes.index("vocab")] % self.tensor == 0 for w in tables):
+                axes.add("vocab")
         return FrozenDict({axis: MESH_AXES[axis] for axis in sorted(axes)})

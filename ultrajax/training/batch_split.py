@@ -1,6 +1,5 @@
 """Divides a step's rows between data replicas and micro-batches."""
 
-import dataclasses
 import logging
 import math
 from collections.abc import Sequence
@@ -41,11 +40,11 @@ def with_most_replicas(config: Config, layout: Layout) -> Layout | None:
     """`layout` with the most replicas that can share `training.rows_per_step`, if any can."""
     if config.parallel.mode != "auto":
         return None
-    for replicas in range(layout.replicas, 0, -1):
-        if micro_batch_size(config, replicas) and not (
-            layout.fsdp and config.model.n_embd % replicas
+    for fewer in layout.with_fewer_replicas():
+        if micro_batch_size(config, fewer.replicas) and not (
+            layout.fsdp and config.model.n_embd % fewer.weight_shards
         ):
-            return dataclasses.replace(layout, replicas=replicas)
+            return fewer
     return None
 
 

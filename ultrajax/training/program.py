@@ -297,7 +297,7 @@ class Program:
     def _mode(self, dtype: jnp.dtype) -> Mode:
         parallel = self.config.parallel
         is_stacked = any(weight.layers for weight in self.blueprint.weights.values())
-        gathers_layers = is_stacked and self.layout.fsdp and self.layout.replicas > 1
+        gathers_layers = is_stacked and self.layout.fsdp and self.layout.weight_shards > 1
         scans = self.blueprint.scans_layers(current_target().platform)
         if gathers_layers:
             # Only a loop keeps XLA from gathering many layers ahead.
