@@ -200,7 +200,7 @@ def test_each_overlay_changes_its_preset_and_sets_no_unused_key():
     names = {file.name.removesuffix(".py") for file in files if file.name.endswith(".py")}
     assert len(names) > 10
     for name in names:
-        preset = "llama124m" if name in ("dre", "moe") else "dragon_shakespeare"
+        preset = "llama124m" if name in ("dre", "moe", "small_experts") else "dragon_shakespeare"
         config = load_config(preset, f"options/{name}")
         assert config.model != load_config(preset).model
         assert idle_keys(config) == []

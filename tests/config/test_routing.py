@@ -29,6 +29,12 @@ def test_a_value_out_of_range_is_refused(refusal, override):
         ([MOE], ["model.moe.every=3", "model.n_layer=2"]),
         ([MOE], ["model.moe.top_k=3", "model.moe.num_experts=2"]),
         ([MOE], ["model.moe.top_k=1", "model.moe.norm_topk_prob=true"]),
+        ([MOE], ["model.moe.n_group=3", "model.moe.num_experts=8"]),
+        ([MOE], ["model.moe.n_group=2", "model.moe.topk_group=3"]),
+        ([MOE, "model.moe.topk_group=2"], ["model.moe.n_group=8", "model.moe.num_experts=8"]),
+        ([MOE], ["model.moe.n_group=4", "model.moe.topk_group=1", "model.moe.top_k=3"]),
+        ([MOE], ["model.moe.dense_layers=[2]", "model.n_layer=2"]),
+        ([MOE, "model.moe.every=2"], ["model.moe.dense_layers=[1]", "model.n_layer=3"]),
         ([], [MOE, "model.bias=true"]),
         ([], ["model.architecture=mamba", DRE]),
         ([], ["model.architecture=mamba", MOE]),
@@ -49,6 +55,12 @@ def test_a_clash_is_refused_with_both_keys(refusal, setting, clash):
 def test_one_expert_for_each_token_keeps_its_probability(load):
     assert load(MOE).model.moe.norm_topk_prob
     assert not load(MOE, "model.moe.top_k=1").model.moe.norm_topk_prob
+
+
+def test_sigmoid_scores_are_balanced_by_a_bias_rather_than_by_losses(load):
+    tables = (load(MOE, f"model.moe.scoring={name}").model.moe for name in ("softmax", "sigmoid"))
+    found = [(moe.moves_bias, moe.load_balance_weight, moe.z_loss_weight) for moe in tables]
+    assert found == [(False, 0.01, 0.001), (True, 0.0001, 0)]
 
 
 def test_keys_of_a_router_that_is_off_are_idle(load):

@@ -26,6 +26,9 @@ MAMBA3 = _MAMBA | {"sequence_kernel": "mamba3_state_space_duality", "mamba": _HE
 HYBRID = MAMBA2 | {"attention_layers": [1], "n_head": 2, "intermediate_size": 12}
 DRE = TRANSFORMER | {"dre": {"enabled": True, "burst": 1}}
 MOE = TRANSFORMER | {"moe": {"enabled": True, "num_experts": 4, "shared_intermediate_size": 8}}
+_SIGMOID = {"scoring": "sigmoid", "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+_MANY = {"num_experts": 16, "top_k": 3, "intermediate_size": 6, "latent_size": 12}
+BALANCED = MOE | {"moe": MOE["moe"] | _SIGMOID | _MANY | {"gate_shared": False}}
 DRE_MOE = DRE | {"moe": MOE["moe"] | {"every": 2}}
 
 

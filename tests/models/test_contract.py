@@ -10,7 +10,17 @@ import pytest
 from etils import epath
 
 from tests.models.dragon_options import COMBINED, OPTIONS
-from tests.models.families import DRAGON, DRE, DRE_MOE, HYBRID, MAMBA1, MAMBA2, MAMBA3, MOE
+from tests.models.families import (
+    BALANCED,
+    DRAGON,
+    DRE,
+    DRE_MOE,
+    HYBRID,
+    MAMBA1,
+    MAMBA2,
+    MAMBA3,
+    MOE,
+)
 from tests.support import TRANSFORMER
 from ultrajax.runs.checkpoints import Checkpoints, restore
 from ultrajax.runs.lookup import CheckpointRef
@@ -32,6 +42,7 @@ MODELS = {
     "mamba_pattern": MAMBA2 | {"layers": [{"feed_forward": True}, {"mixer": "none"}]},
     "dre": DRE,
     "moe": MOE,
+    "balanced_moe": BALANCED,
     "dre_moe": DRE_MOE,
     "mamba1": MAMBA1,
     "mamba2": MAMBA2,
@@ -46,7 +57,7 @@ MODELS = {
 
 # Variants whose parts the other models cover, which the default suite leaves out.
 SLOW = {"dre", "dre_moe", "mamba2", "dragon_pope", "dragon_alibi", "dragon_mamba"}
-SLOW |= {"pattern", "mamba_pattern"}
+SLOW |= {"pattern", "mamba_pattern", "balanced_moe"}
 SLOW |= {f"dragon_{name}" for name in OPTIONS}
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.models.families import MOE
+from tests.models.families import BALANCED, MOE
 from tests.support import FLOAT32, TRANSFORMER, VOCAB, forward, random_model, tiny_config
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.context import Context
@@ -21,6 +21,7 @@ X, DIRECTION = np.random.default_rng(0).standard_normal((2, ROWS, LENGTH, 16), n
 TABLES = {
     "shared": MOE["moe"] | {"importance_weight": 0.3, "load_balance_weight": 1.0},
     "switch": {"enabled": True, "num_experts": 3, "top_k": 1, "capacity_factor": 0.7},
+    "sigmoid": BALANCED["moe"],
 }
 
 
@@ -38,7 +39,7 @@ def built(name):
         model = blueprint.bind(params | {LAYER + key: value for key, value in weights.items()})
         ctx = Context.of(np.zeros((ROWS, LENGTH), np.int32), TRAINING)
         ctx = dataclasses.replace(ctx, real=np.arange(LENGTH) < np.array(REAL)[:, None])
-        y, aux = model.layer(0).feed_forward(x, ctx)
+        y, aux = model.layer(0).feed_forward(x, ctx.at_layer(0))
         return (y * DIRECTION).sum() + aux["loss"], (y, aux)
 
     call = jax.jit(jax.value_and_grad(objective, (0, 1), has_aux=True))
@@ -52,11 +53,18 @@ def swiglu(z, gate, up, down):
 def looped(moe, w, x):
     count, top_k = moe.num_experts, moe.top_k
     capacity = math.ceil((moe.capacity_factor or count) * top_k * LENGTH / count)
-    y, rows = np.zeros(x.shape), []
+    y, rows, visits = np.zeros(x.shape), [], np.zeros(count, int)
+    inward, outward = (w.get(f"{way}_latent.kernel", np.eye(16)) for way in ("to", "from"))
     for row, real in enumerate(REAL):
         logits = x[row].astype(np.float64) @ w["router"]
         p = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
-        best = np.argsort(-p, axis=1, kind="stable")[:, :top_k]
+        scores = p if moe.scoring == "softmax" else 1 / (1 + np.exp(-logits))
+        p = scores / scores.sum(1, keepdims=True)
+        groups = (scores + w.get("choice_bias", 0)).reshape(LENGTH, moe.n_group, -1)
+        ranks = np.argsort(np.argsort(-np.sort(groups)[..., -2:].sum(-1)))
+        merits = np.where(ranks[..., None] < moe.topk_group, groups, -np.inf).reshape(LENGTH, -1)
+        best = np.argsort(-merits, axis=1, kind="stable")[:, :top_k]
+        visits += np.bincount(best[:real].ravel(), minlength=count)
         taken, dropped = np.zeros(count), 0
         for t, z in enumerate(x[row].astype(np.float64)):
             for e in best[t]:
@@ -64,11 +72,12 @@ def looped(moe, w, x):
                 if taken[e] > capacity:
                     dropped += t < real
                     continue
-                share = p[t, e] / (p[t, best[t]].sum() if moe.norm_topk_prob else 1)
-                y[row, t] += share * swiglu(z, w["gate"][e], w["up"][e], w["down"][e])
+                share = scores[t, e] / (scores[t, best[t]].sum() if moe.norm_topk_prob else 1)
+                output = swiglu(z @ inward, w["gate"][e], w["up"][e], w["down"][e]) @ outward
+                y[row, t] += moe.routed_scaling_factor * share * output
             if moe.shared_intermediate_size:
                 shared = swiglu(z, *(w[f"shared.{key}.kernel"] for key in ("gate", "up", "down")))
-                y[row, t] += shared / (1 + np.exp(-z @ w["shared_gate"]))
+                y[row, t] += shared / (1 + np.exp(-z @ w["shared_gate"]) if moe.gate_shared else 1)
         load = np.bincount(best[:real].ravel(), minlength=count) / (top_k * real)
         mean = p[:real].mean(0)
         rows.append(
@@ -84,6 +93,8 @@ def looped(moe, w, x):
     aux = {name: sum(row[name] for row in rows) for name in rows[0]}
     factors = moe.load_balance_weight, moe.z_loss_weight, moe.importance_weight
     aux["loss"] = np.dot(factors, list(aux.values())[:3])
+    if moe.choice_bias:
+        aux["moe/visits"] = visits[None]
     return (y * DIRECTION).sum() + aux["loss"], y, aux
 
 
@@ -93,6 +104,7 @@ def test_output_losses_and_gradients_match_the_loop(name):
     (_, (y, aux)), (gradients, dx) = jax.device_get(call(weights, X))
     _, expected, terms = looped(moe, weights, X)
     np.testing.assert_allclose(y, expected, atol=1e-5)
+    np.testing.assert_equal(aux.pop("moe/visits", None), terms.pop("moe/visits", None))
     assert aux == pytest.approx(terms, rel=1e-4)
     assert (terms["moe/dropped"] > 0) == (name == "switch")
 

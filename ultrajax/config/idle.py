@@ -81,7 +81,7 @@ def _only_mixers(model: MambaConfig) -> bool:
 
 
 def _only_experts(moe: routing.MoeConfig) -> bool:
-    return moe.enabled and moe.every == 1 and not moe.shared_intermediate_size
+    return moe.enabled and moe.every == 1 and not (moe.shared_intermediate_size or moe.dense_layers)
 
 
 def _takes_weight_format(quant: dragon_low_bit.QuantConfig) -> bool:
@@ -208,7 +208,12 @@ IDLE: dict[type[Section], list[Idle]] = {
         ),
         Idle("rope_theta rope_scaling", lambda m: m.position != "rope"),
     ],
-    routing.MoeConfig: [Idle(_all_but_the_switch, lambda r: not r.enabled)],
+    routing.MoeConfig: [
+        Idle(_all_but_the_switch, lambda r: not r.enabled),
+        Idle("gate_shared", lambda r: not r.shared_intermediate_size),
+        Idle("bias_update_rate", lambda r: not r.choice_bias),
+        Idle("n_group topk_group", lambda r: r.topk_group == r.n_group),
+    ],
     routing.DreConfig: [
         Idle(_all_but_the_switch, lambda r: not r.enabled),
         Idle("warmup_steps burst", lambda r: r.force),

@@ -180,6 +180,7 @@ class TransformerConfig(ArchitectureConfig):
                     f"model.n_layer = {self.n_layer}"
                 )
             yield from table.broken_rules_with(training)
+        yield from self.moe.broken_rules_with_depth(self.n_layer)
         if self.moe.enabled and self.bias:
             yield "model.moe.enabled does not go with model.bias: experts have no biases"
         if self.dre.fading_steps and self.kernels.attention in ("pallas", "cudnn"):

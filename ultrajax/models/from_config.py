@@ -123,4 +123,5 @@ def _experts(config: TransformerConfig) -> ExpertsSpec:
         _feed_forward(config, config.expert_size, "experts"),
         _feed_forward(config, shared) if shared else None,
         len(list(layers)),
+        config.n_layer,
     )

@@ -76,6 +76,7 @@ class ExpertsSpec:
     expert: FeedForwardSpec
     shared: FeedForwardSpec | None
     expert_layers: int  # in the whole model; the auxiliary losses are means over them
+    n_layer: int  # of the whole model, which the experts' loads are indexed by
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ Role = Literal[
     "bias",
     "coefficient",  # anything else that acts element by element, such as a decay rate
     "threshold",  # of a router, moved by a training method
+    "choice_bias",  # of a router's experts, likewise
 ]
 MupKind = Literal[
     "input",  # its fan-in does not grow with the model's width

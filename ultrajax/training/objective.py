@@ -52,7 +52,9 @@ class Objective:
         """From sums over the piece's rows to its part of the means over the step's."""
         if not self.mode.training:
             return {}
-        return {name: value * (piece.inputs.shape[1] / step.tokens) for name, value in aux.items()}
+        share = piece.inputs.shape[1] / step.tokens
+        # Counts stay whole numbers, which add up alike under any split.
+        return {name: x if x.dtype == jnp.int32 else x * share for name, x in aux.items()}
 
     def scaled(self, loss: jax.Array, step: Step) -> jax.Array:
         """What to differentiate. The devices of a tensor split all have the same loss."""

@@ -12,12 +12,16 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ultrajax.models.context import Aux, Context
-from ultrajax.models.initializers import INIT_STD, Initializer, truncated_normal
-from ultrajax.models.linear import experts, router_logits
+from ultrajax.models.initializers import INIT_STD, Initializer, constant, truncated_normal
+from ultrajax.models.linear import Linear, experts, router_logits
 from ultrajax.models.spec import ExpertsSpec
+from ultrajax.models.transformer.expert_choice import choose, log_shares
 from ultrajax.models.transformer.feed_forward import FeedForward
 from ultrajax.models.weights import weight
 from ultrajax_kernels.mlp import ACTIVATIONS
+
+VISITS = "moe/visits"
+"""The key in `Aux` of int32[layers, E]: how many real tokens chose each expert."""
 
 
 class Experts(nnx.Module):
@@ -27,7 +31,7 @@ class Experts(nnx.Module):
         self.width, self.spec = width, spec
         moe = spec.routing
         init = truncated_normal(INIT_STD)
-        sizes = {"embed": width, "mlp": spec.expert.hidden}
+        sizes = {"embed": moe.latent_size or width, "mlp": spec.expert.hidden}
 
         def matrices(inputs: str, outputs: str, init: Initializer) -> nnx.Param:
             shape = (moe.num_experts, sizes[inputs], sizes[outputs])
@@ -36,7 +40,7 @@ class Experts(nnx.Module):
                 (None, inputs, outputs),
                 init,
                 "projection",
-                writes_residual=outputs == "embed",
+                writes_residual=outputs == "embed" and not moe.latent_size,
             )
 
         def router(outputs: int) -> nnx.Param:
@@ -44,24 +48,29 @@ class Experts(nnx.Module):
             return weight((width, outputs), (None, None), init, "router")
 
         self.router = router(moe.num_experts)
+        bias = weight((moe.num_experts,), (None,), constant(0), "choice_bias", trained=False)
+        self.choice_bias = bias if moe.choice_bias else None
         self.gate = matrices("embed", "mlp", init) if spec.expert.activation == "swiglu" else None
         self.up = matrices("embed", "mlp", init)
-        self.down = matrices("mlp", "embed", truncated_normal(spec.expert.output_std))
+        last = truncated_normal(spec.expert.output_std)
+        self.down = matrices("mlp", "embed", init if moe.latent_size else last)
         self.shared = FeedForward(width, spec.shared) if spec.shared else None
-        self.shared_gate = router(1) if spec.shared else None
+        self.shared_gate = router(1) if spec.shared and moe.gate_shared else None
+        latent = moe.latent_size
+        self.to_latent = Linear((width, latent), ("embed", None), init) if latent else None
+        self.from_latent = (
+            Linear((latent, width), (None, "embed"), last, writes_residual=True) if latent else None
+        )
 
     def __call__(self, x: jax.Array, ctx: Context) -> tuple[jax.Array, Aux]:
         expert, moe = self.spec.expert, self.spec.routing
         logits = router_logits(x, self.router)
-        probabilities = jax.nn.softmax(logits)
-        choices = _largest(probabilities, moe.top_k)
+        bias = None if self.choice_bias is None else self.choice_bias[...]
+        choices, weights = choose(logits, bias, moe)
         chosen = choices[..., None] == jnp.arange(moe.num_experts)  # [B, T, k, E]
-        weights = jnp.where(chosen, probabilities[:, :, None], 0).sum(-1)
-        if moe.norm_topk_prob:
-            weights /= weights.sum(-1, keepdims=True)
         dropped = self._over_capacity(chosen) if ctx.mode.training else jnp.zeros(choices.shape)
         y = experts(
-            x,
+            x if self.to_latent is None else self.to_latent(x),
             jnp.where(dropped, moe.num_experts, choices),
             weights,
             (self.gate, self.up, self.down),
@@ -71,9 +80,13 @@ class Experts(nnx.Module):
             else ACTIVATIONS[expert.activation],
             backend=expert.backend,
         )
-        if self.shared is not None and self.shared_gate is not None:
-            gate = jax.nn.sigmoid(router_logits(x, self.shared_gate))
-            y += (gate * self.shared(x, ctx)[0]).astype(x.dtype)
+        if self.from_latent is not None:
+            y = self.from_latent(y)
+        if self.shared is not None:
+            shared = self.shared(x, ctx)[0]
+            if self.shared_gate is not None:
+                shared = jax.nn.sigmoid(router_logits(x, self.shared_gate)) * shared
+            y += shared.astype(x.dtype)
         return y, self._report(logits, chosen, dropped, ctx) if ctx.mode.training else {}
 
     def _over_capacity(self, chosen: jax.Array) -> jax.Array:
@@ -92,7 +105,8 @@ class Experts(nnx.Module):
     ) -> Aux:
         """This layer's part of the means over the expert layers. A row of padding adds 0."""
         moe = self.spec.routing
-        probabilities = jax.nn.softmax(logits)
+        shares = log_shares(logits, moe)
+        probabilities = jax.nn.softmax(shares)
         load = ctx.row_means(chosen.mean(2)) * moe.num_experts  # [B, E]; 1 is an even share
         mean_probability = ctx.row_means(probabilities)
         per_row = {
@@ -100,7 +114,7 @@ class Experts(nnx.Module):
             "z_loss": ctx.row_means(jnp.square(jax.nn.logsumexp(logits, -1))),
             "importance": mean_probability.var(-1) * moe.num_experts**2,  # their mean is 1 / E
             "max_load": load.max(-1),
-            "router_entropy": ctx.row_means(-(probabilities * jax.nn.log_softmax(logits)).sum(-1)),
+            "router_entropy": ctx.row_means(-(probabilities * jax.nn.log_softmax(shares)).sum(-1)),
             "dropped": ctx.row_means(dropped.mean(-1)),
         }
         layers = self.spec.expert_layers
@@ -110,21 +124,15 @@ class Experts(nnx.Module):
             + moe.z_loss_weight * terms["moe/z_loss"]
             + moe.importance_weight * terms["moe/importance"]
         )
+        if moe.moves_bias:
+            visits = (chosen & ctx.is_real()[..., None, None]).sum((0, 1, 2), jnp.int32)
+            here = jnp.arange(self.spec.n_layer)[:, None] == ctx.layer
+            terms[VISITS] = jnp.where(here, visits, 0)
         return terms | {"loss": loss}
 
     def flops_per_token(self) -> float:
         expert, moe = self.spec.expert, self.spec.routing
-        each = (2 if self.gate is None else 3) * expert.hidden
-        routed = 2 * self.width * (moe.num_experts + moe.top_k * each)
-        shared = 0 if self.shared is None else 2 * self.width + self.shared.flops_per_token()
-        return routed + shared
-
-
-def _largest(probabilities: jax.Array, count: int) -> jax.Array:
-    """int32[B, T, count], ties to the lower index. Faster than `top_k` for a small count."""
-    choices = []
-    for _ in range(count):
-        choices.append(probabilities.argmax(-1, keepdims=True))
-        is_taken = choices[-1] == jnp.arange(probabilities.shape[-1])
-        probabilities = jnp.where(is_taken, -1, probabilities)
-    return jnp.concatenate(choices, axis=-1)
+        each = (2 if self.gate is None else 3) * expert.hidden * (moe.latent_size or self.width)
+        outputs = moe.num_experts + (self.shared_gate is not None) + 2 * (moe.latent_size or 0)
+        shared = 0 if self.shared is None else self.shared.flops_per_token()
+        return 2 * (self.width * outputs + moe.top_k * each) + shared

@@ -3,11 +3,13 @@
 from ultrajax.training.methods.base import Method, Setting
 from ultrajax.training.methods.continual_backprop import ContinualBackprop
 from ultrajax.training.methods.dynamic_reasoning import DynamicReasoning
+from ultrajax.training.methods.expert_balancing import ExpertBalancing
 from ultrajax.training.methods.gdpo import Gdpo
 from ultrajax.training.methods.weight_average import WeightAverage
 
 METHODS: list[type[Method]] = [
     DynamicReasoning,
+    ExpertBalancing,
     ContinualBackprop,
     Gdpo,
     WeightAverage,
