@@ -18,7 +18,7 @@ from ultrajax.parallel.passes import zeros_like
 from ultrajax.parallel.sharding import Partitioner
 from ultrajax.training.objective import Objective
 from ultrajax.training.state import TrainState
-from ultrajax.training.tasks.base import Step, Tokens
+from ultrajax.training.tasks.base import Step, TaskBatch, Tokens
 from ultrajax_kernels import dropout
 
 
@@ -69,9 +69,10 @@ class OverDevices:
         rows, length = batch.inputs.shape
         seeds = dropout.token_seeds(state.seed, state.step, jnp.arange(rows), jnp.arange(length))
         starts = batch.starts if self.isolate_documents else None
-        tokens = Tokens(batch.inputs, batch.targets, batch.weights, starts, seeds)
+        *_, given, shared = TaskBatch(*batch)
+        tokens = Tokens(batch.inputs, batch.targets, batch.weights, starts, seeds, given)
         targets = jnp.maximum(batch.weights.sum(), 1) if self.averages else jnp.float32(1)
-        step = Step(state.step, targets, rows * length, scale)
+        step = Step(state.step, targets, rows * length, scale, shared)
         carry = None if state.carry is None else state.carry.cleared(batch.resets)
 
         def summed(*args: Any) -> tuple[Totals, Carry | None]:
@@ -106,8 +107,8 @@ class Accumulation:
         def forward(params: Params, piece: Tokens, carry: Carry | None) -> tuple[jax.Array, Any]:
             model = objective.bind(params)
             features, carry, aux = model(objective.context(piece, step, carry), carry)
-            loss = objective.loss(model, features, piece, step)
-            aux = objective.aux(aux, piece, step)
+            loss, figures = objective.loss(model, features, piece, step)
+            aux = objective.aux(aux, piece, step) | figures
             return objective.scaled(loss + aux.get("loss", 0), step), (loss, aux, carry)
 
         def linked(params: Params, piece: Tokens, carry: Carry | None) -> tuple[jax.Array, Any]:

@@ -13,6 +13,7 @@ import numpy as np
 from ultrajax.data import Data
 from ultrajax.data.batch import Batch
 from ultrajax.data.stages import StagedData
+from ultrajax.engine.score import Score
 from ultrajax.errors import Diverged
 from ultrajax.inference.trained import TrainedModel
 from ultrajax.models.weights import Params
@@ -22,7 +23,7 @@ from ultrajax.training.callbacks import Callbacks
 from ultrajax.training.loop import Hook, LoopState
 from ultrajax.training.methods.weight_average import averaged_params
 from ultrajax.training.program import Program
-from ultrajax.training.state import to_arrays
+from ultrajax.training.state import TrainState, to_arrays
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ class Validate(Hook):
         self.step: int | None = None  # of that loss
 
     def compile(self, params: Params) -> None:
-        if self._parts:
+        if self._parts and self._program.task.validates_text:
             shapes = self._program.batch_shapes()
             batch = jax.tree.map(lambda a: np.zeros((self._rows, *a.shape[1:]), a.dtype), shapes)
             self._program.scorer.compile(params, batch)
@@ -62,7 +63,7 @@ class Validate(Hook):
         line: dict[str, Any] = {"val_loss": 0.0}
         note = ""
         for source, (weight, batches) in self._parts.items():
-            score = self._program.scorer.score(loop.state.params, batches(self._rows))
+            score = self._scored(loop.state, batches)
             line["val_loss"] += weight * score.loss
             if source:
                 figures = {"val_loss": score.loss, **score.subsets}
@@ -70,19 +71,22 @@ class Validate(Hook):
                 note += f"  {source} {score.loss:.4f}"
             else:
                 line |= score.subsets
+                if not self._program.task.validates_text:
+                    note += "".join(f"  {key} {value:.4f}" for key, value in score.subsets.items())
         for name, batches in self._sets.items():
-            line[f"val_loss/{name}"] = loss = self._loss(loop.state.params, batches)
+            line[f"val_loss/{name}"] = loss = self._scored(loop.state, batches).loss
             note += f"  {name} {loss:.4f}"
         if (average := averaged_params(loop.state)) is not None:
-            losses = (weight * self._loss(average, each) for weight, each in self._parts.values())
+            state = loop.state._replace(params=average)
+            losses = (w * self._scored(state, each).loss for w, each in self._parts.values())
             line["val_loss_ema"] = sum(losses)
             note += f"  averaged weights {line['val_loss_ema']:.4f}"
         logger.info("step %d  validation loss %.4f%s", loop.step, line["val_loss"], note)
         self.loss, self.step = line["val_loss"], loop.step
         return line
 
-    def _loss(self, params: Params, batches: Callable[[int], Iterator[Batch]]) -> float:
-        return self._program.scorer.score(params, batches(self._rows)).loss
+    def _scored(self, state: TrainState, batches: Callable[[int], Iterator[Batch]]) -> Score:
+        return self._program.task.score(self._program.scorer, state, batches(self._rows))
 
 
 class Save(Hook):
@@ -148,7 +152,7 @@ class Save(Hook):
 
 
 class Sample(Hook):
-    """Continues `generation.prompt`, if there is one."""
+    """Continues `generation.prompt`, if there is one, and keeps what the task has sampled."""
 
     def __init__(self, program: Program, data: Data, run: RunDirectory, params: Params) -> None:
         self._program, self._run = program, run
@@ -157,6 +161,10 @@ class Sample(Hook):
         )
         program.scheduler = self._model.scheduler = program.scheduler or self._model.scheduler
         self.text: str | None = None
+
+    def observe(self, loop: LoopState) -> None:
+        if (text := self._program.task.sample) and self._program.length.logs_at(loop.step):
+            self._run.append_sample(loop.step, text)
 
     def is_due(self, loop: LoopState) -> bool:
         program = self._program

@@ -5,7 +5,8 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ultrajax.data.batch import Batch
+import jax.numpy as jnp
+
 from ultrajax.errors import Interrupted
 from ultrajax.parallel.consensus import StepConsensus
 from ultrajax.parallel.process_group import ProcessGroup
@@ -14,6 +15,7 @@ from ultrajax.training.program import Program
 from ultrajax.training.signals import StopRequest
 from ultrajax.training.state import TrainState
 from ultrajax.training.step import Metrics
+from ultrajax.training.tasks.base import Batches, Task
 
 _SAVE_AND_GO_ON = 0  # A request to save and stop is the number of a signal, and so prevails.
 
@@ -64,8 +66,9 @@ class Hook:
 
 def run_loop(
     program_at: Callable[[int], Program],
+    task: Task,
     loop: LoopState,
-    batches: Iterator[tuple[Batch, dict[str, Any]]],
+    batches: Batches,
     hooks: Sequence[Hook],
     callbacks: Callbacks,
     process_group: ProcessGroup,
@@ -87,8 +90,14 @@ def run_loop(
                     program = program_at(loop.step)
                     phase = program.phase_at(loop.step)
                     train_step = program.compile_step(phase)
-            batch, loop.position = _next_batch(batches, loop, hooks, process_group)
-            loop.state, loop.metrics = train_step(loop.state, program.place(batch))
+            with _saving_on_failure(loop, hooks, process_group):
+                batch, position = next(batches)
+                inputs, figures = task.inputs(
+                    batch, loop.state, loop.step, program.place, program.local_rows
+                )
+            loop.state, metrics = train_step(loop.state, inputs)
+            loop.metrics = metrics | {name: jnp.float32(value) for name, value in figures.items()}
+            loop.position = position
             loop.step += 1
             for hook in hooks:
                 hook.observe(loop)
@@ -121,14 +130,12 @@ def _run_hook(
             raise
 
 
-def _next_batch(
-    batches: Iterator[tuple[Batch, dict[str, Any]]],
-    loop: LoopState,
-    hooks: Sequence[Hook],
-    process_group: ProcessGroup,
-) -> tuple[Batch, dict[str, Any]]:
+@contextlib.contextmanager
+def _saving_on_failure(
+    loop: LoopState, hooks: Sequence[Hook], process_group: ProcessGroup
+) -> Iterator[None]:
     try:
-        return next(batches)
+        yield
     except Exception:
         if process_group.size == 1:  # Other processes may already have queued the next step.
             with _paused(hooks):

@@ -39,13 +39,14 @@ class Objective:
         # A prompt has no weight either, but it is no padding: a target follows it.
         columns = jnp.arange(piece.weights.shape[1])
         real = columns <= jnp.where(piece.weights != 0, columns, -1).max(1)[:, None]
+        seeds = piece.seeds if self.task.has_dropout else None
         return self.forward.context(
-            piece.inputs, carry, starts=piece.starts, real=real, seeds=piece.seeds, step=step.number
+            piece.inputs, carry, starts=piece.starts, real=real, seeds=seeds, step=step.number
         )
 
     def loss(
         self, model: LanguageModel, features: jax.Array, piece: Tokens, step: Step
-    ) -> jax.Array:
+    ) -> tuple[jax.Array, Aux]:
         return self.task.loss(model, features, piece, step, self.mode)
 
     def aux(self, aux: Aux, piece: Tokens, step: Step) -> Aux:

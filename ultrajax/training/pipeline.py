@@ -82,14 +82,14 @@ class _Group:
         if not self._is_last:
             return _Forward(y, (kept, None), jnp.float32(0), aux, {})
 
-        def head(shared: Params, y: Activations) -> tuple[jax.Array, jax.Array]:
+        def head(shared: Params, y: Activations) -> tuple[jax.Array, tuple[jax.Array, Aux]]:
             model = self._objective.bind(shared | held.chunks[self.chunk])
-            loss = self._objective.loss(model, model.features(y), piece, self._step)
-            return self._objective.scaled(loss, self._step), loss
+            loss, figures = self._objective.loss(model, model.features(y), piece, self._step)
+            return self._objective.scaled(loss, self._step), (loss, figures)
 
         # The loss yields its gradients as it goes, and the head's is too large to keep per slice.
-        (grads, cotangent), loss = jax.grad(head, (0, 1), has_aux=True)(held.shared, y)
-        return _Forward(None, (kept, cotangent), loss, aux, grads)
+        (grads, cotangent), (loss, figures) = jax.grad(head, (0, 1), has_aux=True)(held.shared, y)
+        return _Forward(None, (kept, cotangent), loss, aux | figures, grads)
 
     def backward(self, kept: Any, cotangent: Any, piece: Tokens) -> tuple[Params, Activations]:
         kept, own_cotangent = kept

@@ -36,8 +36,7 @@ from ultrajax.training.objective import Objective
 from ultrajax.training.pipeline import Pipeline
 from ultrajax.training.state import LossScale, TrainState, state_shardings
 from ultrajax.training.step import train_step
-from ultrajax.training.tasks.base import Task
-from ultrajax.training.tasks.next_token import NextToken
+from ultrajax.training.tasks.choice import task_of
 from ultrajax_kernels.backends import UnsupportedBackend, current_target, record_choices
 
 _FSDP_PRECISIONS = {"disabled": "float32", "bf16": "bfloat16", "f16": "float16"}
@@ -104,9 +103,9 @@ class Program:
             config, weights, total_steps, self.dtype, self.partitioner.mesh, optimizer
         )
         self.decay_start = schedules.decay_start(config, total_steps)
-        self.task: Task = NextToken()
         self.methods = enabled_methods(Setting(config, self.partitioner, self.optimizer))
         inference = Forward.for_inference(self.partitioner, self.dtype, training.deterministic)
+        self.task = task_of(config, inference)
         self.scorer = Scorer(inference, training.isolate_documents)
         self.scheduler: Scheduler | None = None  # of the samples, once one is set up
         self.kernels: dict[str, str] = {}  # op -> back end, of the step traced last
@@ -198,9 +197,10 @@ class Program:
             hyperparameters = jax.ShapeDtypeStruct(
                 (count,), jnp.float32, sharding=state.step.sharding
             )
+            inputs = self.task.input_shapes(self.batch_shapes())
             try:
                 with record_choices() as choices:
-                    self._traced[phase] = jitted.trace(state, self.batch_shapes(), hyperparameters)
+                    self._traced[phase] = jitted.trace(state, inputs, hyperparameters)
             except UnsupportedBackend as error:
                 raise InputError(f"model.kernels: {error}") from None
             self.kernels = dict(choices)
@@ -237,7 +237,8 @@ class Program:
     def compile_gradients(self) -> jax.stages.Compiled:
         """`gradients` of the last phase, compiled before any array exists."""
         gradients = self._gradients(self._phase(None))
-        return gradients.lower(self.state_shapes(), self.batch_shapes()).compile()
+        inputs = self.task.input_shapes(self.batch_shapes())
+        return gradients.lower(self.state_shapes(), inputs).compile()
 
     def _gradients(self, phase: Phase) -> Any:
         def loss_and_grads(state: TrainState, batch: Batch) -> tuple[jax.Array, Params]:
@@ -292,7 +293,13 @@ class Program:
         loss_and_grads: LossAndGrads = plain
         for method in self.methods:
             loss_and_grads = method.loss_and_grads(loss_and_grads, plain, ordinary)
-        return loss_and_grads
+
+        def of_task(state: TrainState, inputs: Any, scale: jax.Array | float) -> Any:
+            batch, aux = self.task.completed(state, inputs, share.micro_batches)
+            totals, carry = loss_and_grads(state, batch, scale)
+            return totals._replace(aux=totals.aux | aux), carry
+
+        return of_task
 
     def _mode(self, dtype: jnp.dtype) -> Mode:
         parallel = self.config.parallel

@@ -133,7 +133,7 @@ def _train(
     program = fitter.program(config, launch.resume)
     staged = StagedData(config, data, process_group, records)
     stages = Stages(fitter.stage_programs(config, program), staged)
-    identity = _identity(program, staged)
+    identity = _identity(program, staged) | program.task.open(data, process_group)
     fused = [each.fused for each in stages.programs]
     fitted = {"layout": str(program.layout), "fused micro-batches": fused}
     require_alike(process_group, program.config.to_dict() | identity | fitted)
@@ -206,7 +206,7 @@ def _run(
     harness: list[Hook] = [Harness(program, tasks, run, loop)] if tasks else []
     with contextlib.closing(stages.batches(loop.step, loop.position)) as batches:
         in_order = [monitor, profile, validate, *harness, save, sample]
-        run_loop(stages.program_at, loop, batches, in_order, callbacks, process_group)
+        run_loop(stages.program_at, program.task, loop, batches, in_order, callbacks, process_group)
     text = sample.text if process_group.is_main else None
     return TrainResult(run.path, loop.step, validate.loss, monitor.last_line.get("loss"), text)
 
