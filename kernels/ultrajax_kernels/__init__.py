@@ -8,6 +8,7 @@ from ultrajax_kernels.decode_experts import decode_experts
 from ultrajax_kernels.decode_linear import decode_gated, decode_linear
 from ultrajax_kernels.dragon import dragon_gate, dragon_read
 from ultrajax_kernels.experts import experts
+from ultrajax_kernels.gated_delta import gated_delta
 from ultrajax_kernels.mlp import mlp
 from ultrajax_kernels.rms_norm import rms_norm
 from ultrajax_kernels.selective_scan import selective_scan
@@ -25,6 +26,7 @@ __all__ = [
     "dragon_gate",
     "dragon_read",
     "experts",
+    "gated_delta",
     "mlp",
     "rms_norm",
     "selective_scan",

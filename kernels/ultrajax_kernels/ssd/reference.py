@@ -1,5 +1,8 @@
 """The definitions: one token at a time, in float32."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 
@@ -7,6 +10,7 @@ from ultrajax_kernels.ssd.call import Call, State, TrapezoidalState, trapezoidal
 from ultrajax_kernels.varying import vary_like
 
 Token = dict[str, jax.Array]
+Carry = TypeVar("Carry")
 # Long rows of a round length are recomputed in segments: a state for each token would fit no GPU.
 _SEGMENT = 128
 
@@ -16,7 +20,7 @@ def unsupported(call: Call) -> str | None:
 
 
 def ssd(call: Call) -> tuple[jax.Array, State]:
-    rows, length, heads, width = call.v.shape
+    rows, _, heads, width = call.v.shape
     size = call.write.shape[3]
     tokens = {
         "v": call.v.astype(jnp.float32),
@@ -42,17 +46,25 @@ def ssd(call: Call) -> tuple[jax.Array, State]:
         return _mamba2(state, token)
 
     first = vary_like(empty if call.state is None else call.state, call)
-    tokens = jax.tree.map(lambda x: x.swapaxes(0, 1), tokens)
-    if length <= _SEGMENT or length % _SEGMENT:
-        state, out = jax.lax.scan(advance, first, tokens)
-    else:
-        segments = jax.tree.map(lambda x: x.reshape(-1, _SEGMENT, *x.shape[1:]), tokens)
-        segment = jax.checkpoint(lambda state, x: jax.lax.scan(advance, state, x))
-        state, out = jax.lax.scan(segment, first, segments)
-    out = out.reshape(length, rows, heads, width).swapaxes(0, 1)
+    state, out = over_tokens(advance, first, tokens)
     if call.skip is not None:
         out += call.skip[:, None] * call.v
     return out.astype(call.v.dtype), state
+
+
+def over_tokens(
+    advance: Callable[[Carry, Token], tuple[Carry, jax.Array]], first: Carry, tokens: Token
+) -> tuple[Carry, jax.Array]:
+    """`jax.lax.scan` along the second axis of arrays [B, T, ...], and of the outputs."""
+    length = tokens["v"].shape[1]
+    tokens = jax.tree.map(lambda x: x.swapaxes(0, 1), tokens)
+    if length <= _SEGMENT or length % _SEGMENT:
+        state, out = jax.lax.scan(advance, first, tokens)
+        return state, out.swapaxes(0, 1)
+    segments = jax.tree.map(lambda x: x.reshape(-1, _SEGMENT, *x.shape[1:]), tokens)
+    segment = jax.checkpoint(lambda state, x: jax.lax.scan(advance, state, x))
+    state, out = jax.lax.scan(segment, first, segments)
+    return state, out.reshape(length, *out.shape[2:]).swapaxes(0, 1)
 
 
 def _mamba2(h: jax.Array, token: Token) -> tuple[jax.Array, jax.Array]:

@@ -45,7 +45,7 @@ def ssd(call: Call) -> tuple[jax.Array, State | None]:
         jnp.moveaxis(per_head(x), 2, -1) for x in (call.log_decay, *trapezoid.weights(call))
     )
     starts = None if call.starts is None else in_chunks(call.starts, chunk)
-    between, since_start = _decays(log_decay, starts)
+    between, since_start = decays(log_decay, starts)
 
     pairs = jnp.where(jnp.eye(chunk, dtype=bool), own[..., None, :], between * weight[..., None, :])
     scores = _product("bntgz,bnsgz->bngts", q, k)[:, :, :, None] * pairs
@@ -87,7 +87,7 @@ def _keys_and_queries(call: Call, chunk: int) -> tuple[jax.Array, jax.Array, jax
     return k, q, angles[:, :, -1].swapaxes(0, 1)
 
 
-def _decays(log_decay: jax.Array, starts: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+def decays(log_decay: jax.Array, starts: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     """What is left at token t of an earlier token s [b, n, g, j, t, s], and of the first state."""
     log_decay = jnp.maximum(log_decay, LEAST_LOG_DECAY)
     seen = jnp.tri(log_decay.shape[-1], k=-1, dtype=bool)
