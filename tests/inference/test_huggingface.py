@@ -144,7 +144,7 @@ def test_both_spellings_of_rope_are_read():
     new = {"model_type": "llama", "rope_parameters": SCALING | {"rope_theta": 5e5}}
     first, second = (layout_for_import(settings, "").config.model for settings in (old, new))
     assert first == second
-    assert (first.rope_theta, first.rope_scaling.model_dump()) == (5e5, SCALING)
+    assert (first.rope_theta, first.rope_scaling.model_dump(exclude_unset=True)) == (5e5, SCALING)
 
 
 @pytest.mark.parametrize(

@@ -30,13 +30,16 @@ def inputs(dtype=jnp.float32, length=150):
     return normal(1, 2, length, 16, dtype=dtype), normal(2, PADDED, 16) / 4, targets, weights
 
 
-def by_formula(x, head, targets, weights, vocab_size=VOCAB):
+def by_formula(x, head, targets, weights, vocab_size=VOCAB, cap=None):
     """The tokens' losses, and the gradients of their weighted sum, in float64."""
     x, head = np.asarray(x, np.float64), np.asarray(head.astype(x.dtype), np.float64)
     ids = np.arange(len(head))
-    odds = np.exp(x @ head.T) * (ids < vocab_size)
+    logits, slopes = x @ head.T, 1
+    if cap:
+        logits, slopes = cap * np.tanh(logits / cap), np.cosh(logits / cap) ** -2
+    odds = np.exp(logits) * (ids < vocab_size)
     probabilities, hits = odds / odds.sum(-1, keepdims=True), targets[..., None] == ids
-    errors = (probabilities - hits) * weights[..., None]
+    errors = (probabilities - hits) * weights[..., None] * slopes
     losses = -np.log(np.where(hits, probabilities, 1)).sum(-1)
     return losses, errors @ head, np.einsum("btv,btd->vd", errors, x)
 
@@ -62,14 +65,15 @@ def test_loss_and_gradients_follow_the_formula(small_chunks, backend, platform, 
     assert not np.any(dhead[VOCAB:])
 
 
-def test_token_losses_and_their_gradients_follow_the_formula(small_chunks):
+@pytest.mark.parametrize("cap", [None, 1.5])
+def test_token_losses_and_their_gradients_follow_the_formula(small_chunks, cap):
     @jax.jit
     def run(x, head, targets, weights):
-        function = functools.partial(token_losses, targets=targets, vocab_size=VOCAB)
+        function = functools.partial(token_losses, targets=targets, vocab_size=VOCAB, cap=cap)
         losses, pull_back = jax.vjp(function, x, head)
         return losses, *pull_back(weights)
 
-    for ours, theirs in zip(run(*inputs()), by_formula(*inputs()), strict=True):
+    for ours, theirs in zip(run(*inputs()), by_formula(*inputs(), cap=cap), strict=True):
         assert relative_error(ours, theirs) < 1e-6
 
 

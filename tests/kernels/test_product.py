@@ -35,12 +35,12 @@ def assert_swiglu_is_right(*inputs):
     assert_same(*forms, *inputs, tolerance=1e-2)
 
 
-def assert_loss_is_right(tokens, width, vocabulary, spread):
+def assert_loss_is_right(tokens, width, vocabulary, spread, cap=None):
     """A spread of 40 gives losses of over 100, which need the second launch."""
     targets = np.random.default_rng(0).integers(vocabulary - 5, size=tokens)
     weights = np.arange(tokens, dtype=np.float32) % 3
     loss = functools.partial(
-        cross_entropy, targets=targets, weights=weights, vocab_size=vocabulary - 5
+        cross_entropy, targets=targets, weights=weights, vocab_size=vocabulary - 5, cap=cap
     )
     forms = (functools.partial(loss, backend=name) for name in ("pallas", "reference"))
     head = normal(1, vocabulary, width) * spread / width**0.5
@@ -66,7 +66,7 @@ def test_mlp_matches_its_formula(backend):
 
 
 @needs_pallas
-@pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "relu", "relu2"])
 def test_the_epilogue_has_each_activation_and_its_slope(name):
     from ultrajax_kernels.mlp import call, gpu
 
@@ -127,6 +127,16 @@ def test_interpreted_loss(card, spread):
         assert_loss_is_right(250, 100, 330, spread)
 
 
+@needs_pallas
+@slow
+@pytest.mark.parametrize(
+    ("card", "spread", "cap"), [("h100", 4, 5), ("h100", 40, 60), ("a100", 4, 5)]
+)
+def test_interpreted_loss_under_a_cap(card, spread, cap):
+    with interpreting_two_blocks(card):
+        assert_loss_is_right(250, 100, 330, spread, cap)
+
+
 @needs_gpu
 @pytest.mark.parametrize("tokens", [384, 8192])
 def test_on_the_card(tokens):
@@ -134,6 +144,7 @@ def test_on_the_card(tokens):
         assert_swiglu_is_right(*swiglu_inputs(tokens, 320, 1152, dtype))
     for spread in (1, 40):
         assert_loss_is_right(tokens, 320, 4992, spread)
+    assert_loss_is_right(tokens, 320, 4992, 4, cap=5)
 
 
 @needs_pallas

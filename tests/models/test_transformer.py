@@ -17,7 +17,7 @@ from tests.support import (
     tiny_config,
 )
 from ultrajax import load_config
-from ultrajax.config.transformer import RopeScalingConfig
+from ultrajax.config.rope import RopeScalingConfig
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.spec import RotarySpec
 from ultrajax.models.transformer import rotary
@@ -26,16 +26,18 @@ from ultrajax_kernels.attention.rotary import rotate
 
 ACTIVATIONS = {
     "swiglu": lambda x: x / (1 + np.exp(-x)),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
     "relu": lambda x: np.maximum(x, 0),
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
 }
+ACTIVATIONS["geglu"] = ACTIVATIONS["gelu_tanh"]
 
 
 def turned(u, positions, frequencies):
-    first, second = np.split(u, 2, -1)
+    first, second, rest = np.split(u, [len(frequencies), 2 * len(frequencies)], -1)
     pairs = (first + 1j * second) * np.exp(1j * positions[:, None, None] * frequencies)
-    return np.concatenate([pairs.real, pairs.imag], -1)
+    return np.concatenate([pairs.real, pairs.imag, rest], -1)
 
 
 def logits_in_float64(config, params, tokens):
@@ -43,6 +45,8 @@ def logits_in_float64(config, params, tokens):
     t = np.arange(len(tokens))
 
     def norm(x, w, name, kind=config.norm):
+        if f"{name}.gain" not in w:
+            return x
         x = x - x.mean(-1, keepdims=True) if kind == "layer" else x
         x = x / np.sqrt((x**2).mean(-1, keepdims=True) + config.norm_eps)
         return x * w[f"{name}.gain"] + w.get(f"{name}.bias", 0)
@@ -50,7 +54,8 @@ def logits_in_float64(config, params, tokens):
     def linear(x, w, name):
         return x @ w[f"{name}.kernel"] + w.get(f"{name}.bias", 0)
 
-    x = params["embedding"][tokens] + (params["position_table"][t] if config.max_positions else 0)
+    x = params["embedding"][tokens] * config.embedding_scale
+    x += params["position_table"][t] if config.max_positions else 0
     for layer in range(config.n_layer):
         window, theta = config.sliding_window, config.rope_theta
         if config.layers and layer % 2:
@@ -63,27 +68,35 @@ def logits_in_float64(config, params, tokens):
             for name in ("query", "key", "value")
         )
         if config.qk_norm:
-            q, k = (
-                norm(q, w, "attention.query_norm", "rms"),
-                norm(k, w, "attention.key_norm", "rms"),
-            )
+            spans = (len(t), 1, -1) if config.qk_norm == "all_heads" else (-1, config.head_dim)
+            q = norm(q.reshape(spans), w, "attention.query_norm", "rms").reshape(q.shape)
+            k = norm(k.reshape(spans), w, "attention.key_norm", "rms").reshape(k.shape)
         if config.position == "rope":
-            frequencies = theta ** (-2 * np.arange(config.head_dim // 2) / config.head_dim)
+            pairs = config.head_dim * config.rope_fraction / 2
+            frequencies = theta ** (-np.arange(pairs) / pairs)
             q, k = turned(q, t, frequencies), turned(k, t, frequencies)
         read = np.zeros_like(q)
         for i, head in np.ndindex(q.shape[:2]):
             group = head * config.n_kv_head // config.n_head
             seen = slice(max(0, i + 1 - (window or len(t))), i + 1)
-            scores = np.exp(k[seen, group] @ q[i, head] / math.sqrt(config.head_dim))
+            scale = config.attention_scale or config.head_dim**-0.5
+            scores = np.exp(k[seen, group] @ q[i, head] * scale)
             read[i, head] = scores @ v[seen, group] / scores.sum()
-        x = x + linear(read.reshape(len(t), -1), w, "attention.output")
+        read = read.reshape(len(t), -1)
+        if config.attention_gate:
+            read /= 1 + np.exp(-linear(z, w, "attention.gate"))
+        x = x + config.residual_scale * norm(
+            linear(read, w, "attention.output"), w, "mixer_post_norm"
+        )
         z = norm(x, w, "feed_forward_norm")
         up, activation = linear(z, w, "feed_forward.up"), ACTIVATIONS[config.activation]
-        gated = config.activation == "swiglu"
+        gated = config.activation in ("swiglu", "geglu")
         hidden = activation(linear(z, w, "feed_forward.gate")) * up if gated else activation(up)
-        x = x + linear(hidden, w, "feed_forward.down")
+        fed = linear(hidden, w, "feed_forward.down")
+        x = x + config.residual_scale * norm(fed, w, "feed_forward_post_norm")
     head = params["embedding" if config.tie_word_embeddings else "output"]
-    return norm(x, params, "final_norm") @ head[:VOCAB].T
+    logits = norm(x, params, "final_norm") @ head[:VOCAB].T / config.logit_divisor
+    return config.logit_cap * np.tanh(logits / config.logit_cap) if config.logit_cap else logits
 
 
 @pytest.mark.parametrize(
@@ -94,6 +107,10 @@ def logits_in_float64(config, params, tokens):
         {"head_dim": 6, "qkv_bias": True, "qk_norm": True, "activation": "gelu", "norm_eps": 0.1},
         {"sliding_window": 3, "activation": "relu", "tie_word_embeddings": True},
         {"n_layer": 3, "sliding_window": 2, "layers": [{}, {"sliding_window": 0, "rope_theta": 9}]},
+        {"activation": "relu2", "logit_cap": 1.5, "attention_gate": True, "rope_fraction": 0.5}
+        | {"norm_placement": "both", "embedding_scale": 3.0, "residual_scale": 0.4},
+        {"activation": "geglu", "norm_placement": "post", "qk_norm": "all_heads", "n_kv_head": 1}
+        | {"position": "none", "attention_scale": 0.9, "logit_divisor": 3.0},
     ],
 )
 def test_logits_match_the_formulas_in_float64(options):
@@ -139,11 +156,10 @@ def test_initial_weights_have_their_stated_spread():
 
 
 def test_rotary_angles_are_right_at_position_131071_in_bfloat16():
-    frequencies = rotary.frequencies(RotarySpec(500_000.0), 64)
     positions = np.array([131_070, 131_071], np.int32)
     x = jnp.ones((1, 2, 1, 64), jnp.bfloat16)
     expected = turned(np.ones((2, 1, 64)), positions, 500_000.0 ** -(np.arange(32) / 32))
-    result = rotate(x, rotary.cos_sin(positions[None], frequencies)[:, :, None])
+    result = rotate(x, rotary.cos_sin(RotarySpec(500_000.0, 64), positions[None], 2)[:, :, None])
     assert result.dtype == jnp.bfloat16
     half_a_bfloat16_step = 2**-8
     assert np.abs(np.asarray(result[0], np.float64) - expected).max() < half_a_bfloat16_step + 2e-4
@@ -152,11 +168,11 @@ def test_rotary_angles_are_right_at_position_131071_in_bfloat16():
 def test_llama3_scaling_slows_long_wavelengths_only():
     scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     scaling["original_max_position_embeddings"] = 8192
-    spec = RotarySpec(500_000.0, RopeScalingConfig(**scaling))
+    spec = RotarySpec(500_000.0, 64, RopeScalingConfig(**scaling))
     expected = []
     for plain in 500_000.0 ** -(np.arange(32) / 32):
         wavelength = 2 * math.pi / plain
         smooth = (8192 / wavelength - 1) / 3
         blended = (1 - smooth) * plain / 8 + smooth * plain
         expected.append(plain if wavelength < 2048 else plain / 8 if wavelength > 8192 else blended)
-    np.testing.assert_allclose(rotary.frequencies(spec, 64), expected, rtol=1e-12)
+    np.testing.assert_allclose(rotary.frequencies(spec), expected, rtol=1e-12)

@@ -26,6 +26,7 @@ from ultrajax.config.base import Section
 from ultrajax.config.mamba import MambaConfig
 from ultrajax.config.mamba_mixer import LINEAR_ATTENTION, MAMBA1, MAMBA2, MAMBA3, OWN_KEYS
 from ultrajax.config.root import Config
+from ultrajax.config.rope import SCALING_KEYS, RopeScalingConfig
 from ultrajax.config.switched import Switched
 from ultrajax.config.training import TrainingConfig
 from ultrajax.config.transfer import InitTransferConfig
@@ -58,7 +59,12 @@ def _of_other_mixers(model: Any) -> Iterable[str]:
 
 def _of_transformer_layers(_: Section) -> Iterable[str]:
     shared = {"n_layer", "n_embd", "dropout", "norm_eps", "tie_word_embeddings", "layers"}
+    shared |= {"norm_placement", "embedding_scale", "residual_scale", "logit_divisor", "logit_cap"}
     return TransformerConfig.model_fields.keys() - ArchitectureConfig.model_fields.keys() - shared
+
+
+def _of_other_scalings(scaling: RopeScalingConfig) -> Iterable[str]:
+    return set(_all(scaling)) - {"rope_type", "factor", *SCALING_KEYS[scaling.rope_type]}
 
 
 def _of_other_sources(source: dataset_sources.SourceConfig) -> Iterable[str]:
@@ -114,6 +120,7 @@ _MIXER = [
     Idle("kernels.causal_conv", lambda m: m.memory_system not in (MAMBA1, MAMBA2)),
     Idle("mamba", lambda m: m.memory_system == LINEAR_ATTENTION),
     Idle("mamba.mimo_rank"),
+    Idle("mamba.expand", lambda m: m.mamba.d_inner),
     Idle(_of_other_mixers),
 ]
 
@@ -198,7 +205,7 @@ IDLE: dict[type[Section], list[Idle]] = {
     TransformerConfig: [
         Idle("kernels.dragon"),
         Idle("kernels.experts", lambda m: not m.moe.enabled),
-        Idle("kernels.mlp", lambda m: m.activation == "swiglu" or _only_experts(m.moe)),
+        Idle("kernels.mlp", lambda m: m.activation.endswith("glu") or _only_experts(m.moe)),
         Idle(
             "kernels.swiglu", lambda m: m.activation != "swiglu" or m.bias or _only_experts(m.moe)
         ),
@@ -206,7 +213,7 @@ IDLE: dict[type[Section], list[Idle]] = {
             "kernels.selective_scan kernels.ssd kernels.causal_conv",
             lambda m: m.architecture == "transformer",
         ),
-        Idle("rope_theta rope_scaling", lambda m: m.position != "rope"),
+        Idle("rope_theta rope_scaling rope_fraction", lambda m: m.position != "rope"),
     ],
     routing.MoeConfig: [
         Idle(_all_but_the_switch, lambda r: not r.enabled),
@@ -214,6 +221,7 @@ IDLE: dict[type[Section], list[Idle]] = {
         Idle("bias_update_rate", lambda r: not r.choice_bias),
         Idle("n_group topk_group", lambda r: r.topk_group == r.n_group),
     ],
+    RopeScalingConfig: [Idle(_of_other_scalings)],
     routing.DreConfig: [
         Idle(_all_but_the_switch, lambda r: not r.enabled),
         Idle("warmup_steps burst", lambda r: r.force),

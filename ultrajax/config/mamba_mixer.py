@@ -70,6 +70,8 @@ class MixerConfig(Section):
     """Size of the state of each inner channel."""
     expand: PositiveInt = 2
     """Inner channels, as a multiple of `n_embd`."""
+    d_inner: PositiveInt | None = None
+    """Inner channels, as a number, in the place of `expand`."""
     d_conv: PositiveInt = 4
     """Mamba-1 and -2: tokens that the causal convolution spans."""
     conv_bias: bool = True
@@ -114,6 +116,15 @@ class MixerConfig(Section):
         """Mamba-3: pairs of state entries that turn."""
         return int(self.d_state * self.rope_fraction) // 2
 
+    def inner_size(self, width: int) -> int:
+        return self.d_inner or self.expand * width
+
+    def inner_origin(self, width: int) -> str:
+        """The keys that set `inner_size`, for messages."""
+        if self.d_inner:
+            return f"model.mamba.d_inner = {self.d_inner}"
+        return f"model.mamba.expand = {self.expand} times model.n_embd = {width}"
+
     def broken_rules(self) -> Iterator[str]:
         yield from self._misordered("dt_min", "dt_max")
 
@@ -139,8 +150,8 @@ class MixerConfig(Section):
             )
 
     def _broken_head_rules(self, width: int) -> Iterator[str]:
-        heads, rest = divmod(self.expand * width, self.headdim)
-        inner = f"model.mamba.expand = {self.expand} times model.n_embd = {width}"
+        heads, rest = divmod(self.inner_size(width), self.headdim)
+        inner = self.inner_origin(width)
         if rest:
             yield f"model.mamba.headdim = {self.headdim} must divide {inner}"
         elif heads % self.ngroups:

@@ -40,8 +40,8 @@ def tensor_splits(model: ModelConfig, parts: int, partition: str) -> list[Split]
         return [_dragon_split(model, parts, partition)]
     splits = []
     if isinstance(model, MambaConfig) and has_mixer(model, "mamba"):
-        size = model.mamba.expand * model.n_embd
-        origin = f"model.mamba.expand = {model.mamba.expand} times model.n_embd = {model.n_embd}"
+        size = model.mamba.inner_size(model.n_embd)
+        origin = model.mamba.inner_origin(model.n_embd)
         if model.memory_system == MAMBA1:
             splits.append(Split("inner", size, f"the {size} inner channels ({origin})"))
         else:

@@ -7,30 +7,9 @@ from pydantic import Field, JsonValue, PositiveFloat, PositiveInt
 
 from ultrajax.config.architecture import ArchitectureConfig
 from ultrajax.config.base import Section, Span
+from ultrajax.config.rope import RopeScalingConfig
 from ultrajax.config.routing import DreConfig, MoeConfig
 from ultrajax.config.training import TrainingConfig
-
-
-class RopeScalingConfig(Section):
-    """Llama 3's stretching of the slow rotary frequencies, under Hugging Face's names."""
-
-    rope_type: Literal["llama3"] = "llama3"
-    """The scaling method."""
-    factor: float = Field(ge=1)
-    """The slow frequencies are divided by this."""
-    low_freq_factor: PositiveFloat
-    """A frequency with fewer turns than this in the original context is scaled in full."""
-    high_freq_factor: PositiveFloat
-    """A frequency with more turns than this in the original context is left alone."""
-    original_max_position_embeddings: PositiveInt
-    """Length of the original context, in tokens."""
-
-    def broken_rules(self) -> Iterator[str]:
-        if self.high_freq_factor <= self.low_freq_factor:
-            yield (
-                f"model.rope_scaling.high_freq_factor = {self.high_freq_factor} must exceed "
-                f"model.rope_scaling.low_freq_factor = {self.low_freq_factor}"
-            )
 
 
 class LayerConfig(Section):
@@ -47,6 +26,8 @@ class LayerConfig(Section):
     """In the place of `model.sliding_window`; 0 for none."""
     rope_theta: PositiveFloat | None = None
     """In the place of `model.rope_theta`."""
+    scale_rope: bool = True
+    """If false, `model.rope_scaling` leaves this layer alone."""
 
     @property
     def is_plugin(self) -> bool:
@@ -54,7 +35,7 @@ class LayerConfig(Section):
 
 
 class TransformerConfig(ArchitectureConfig):
-    """A pre-norm decoder: Llama's by default, with options that give GPT-2's and Qwen's."""
+    """A decoder: Llama's by default, with options that give GPT-2's, Qwen's, Gemma's and more."""
 
     architecture: Literal["transformer"] = "transformer"
     """The family of model."""
@@ -70,26 +51,42 @@ class TransformerConfig(ArchitectureConfig):
     """Width of a head, even under rotary positions; by default `n_embd` / `n_head`."""
     intermediate_size: PositiveInt = Field(default_factory=lambda keys: 4 * keys["n_embd"])
     """Hidden width of the feed-forward layers; by default 4 * `n_embd`."""
-    activation: Literal["swiglu", "gelu", "gelu_tanh", "relu"] = "swiglu"
-    """Feed-forward activation. Only `swiglu` has a gate matrix."""
+    activation: Literal["swiglu", "geglu", "gelu", "gelu_tanh", "relu", "relu2"] = "swiglu"
+    """Feed-forward activation. The first two have a gate matrix; `relu2` is the ReLU squared."""
     norm: Literal["rms", "layer"] = "rms"
     """RMS norm or layer norm."""
     norm_eps: PositiveFloat = 1e-6
     """Added to the mean square or variance in each norm."""
-    position: Literal["rope", "learned"] = "rope"
-    """Rotary positions, or a learned table added to the embeddings."""
+    norm_placement: Literal["pre", "post", "both"] = "pre"
+    """Norm each residual branch's input, its output (as OLMo 2 does), or both (as Gemma does)."""
+    position: Literal["rope", "learned", "none"] = "rope"
+    """Rotary positions, a learned table added to the embeddings, or no position code."""
     max_positions: PositiveInt | None = None
     """Rows of a learned position table, by default `training.block_size`; an export's context."""
     rope_theta: PositiveFloat = 500_000.0
     """Base of the rotary frequencies."""
     rope_scaling: RopeScalingConfig | None = None
     """Stretches rotary positions over a longer context."""
+    rope_fraction: float = Field(default=1.0, gt=0, le=1)
+    """The share of each head that is rotated, from its first element on."""
     bias: bool = False
     """Give the blocks' projections and the layer norms a bias, as GPT-2 does."""
     qkv_bias: bool = False
     """Give the query, key and value projections a bias, even without `bias`."""
-    qk_norm: bool = False
-    """Apply an RMS norm to each head's queries and keys, before rotation."""
+    qk_norm: Literal["all_heads"] | bool = False
+    """Apply an RMS norm to queries and keys before rotation: to each head, or over `all_heads`."""
+    attention_gate: bool = False
+    """Multiply the heads' outputs by a sigmoid of one more projection of the input."""
+    attention_scale: PositiveFloat | None = None
+    """Multiplies the products of queries and keys; by default 1 / sqrt(`head_dim`)."""
+    embedding_scale: PositiveFloat = 1.0
+    """Multiplies the token embeddings."""
+    residual_scale: PositiveFloat = 1.0
+    """Multiplies each branch's output as it joins the residual stream."""
+    logit_divisor: PositiveFloat = 1.0
+    """Divides the logits."""
+    logit_cap: PositiveFloat | None = None
+    """Bounds the logits softly, as cap * tanh(logits / cap)."""
     tie_word_embeddings: bool = False
     """Use the embedding matrix as the output head."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
@@ -108,6 +105,10 @@ class TransformerConfig(ArchitectureConfig):
     @property
     def expert_size(self) -> int:
         return self.moe.intermediate_size or self.intermediate_size
+
+    @property
+    def rotated_width(self) -> int:
+        return int(self.head_dim * self.rope_fraction)
 
     def layer(self, index: int) -> LayerConfig:
         """With `mixer`, `feed_forward` and `sliding_window` filled in."""
@@ -144,12 +145,17 @@ class TransformerConfig(ArchitectureConfig):
             if own.options and not layer.is_plugin:
                 yield f"{name}.options needs a plug-in as {name}.mixer"
             if layer.mixer != "attention":
-                if own.sliding_window or own.rope_theta:
-                    yield f'{name}.sliding_window and rope_theta need {name}.mixer = "attention"'
+                if own.sliding_window or own.rope_theta or not own.scale_rope:
+                    yield (
+                        f"{name}.sliding_window, rope_theta and scale_rope need "
+                        f'{name}.mixer = "attention"'
+                    )
                 if self.dre.enabled:
                     yield f'model.dre.enabled needs {name}.mixer = "attention"'
             elif own.rope_theta and self.position != "rope":
                 yield f'{name}.rope_theta needs model.position = "rope"'
+            elif not own.scale_rope and not self.rope_scaling:
+                yield f"{name}.scale_rope = false needs model.rope_scaling"
 
     def _broken_attention_rules(self) -> Iterator[str]:
         if self.n_head % self.n_kv_head:
@@ -160,20 +166,32 @@ class TransformerConfig(ArchitectureConfig):
                 f"model.n_head = {self.n_head} must divide model.n_embd = {self.n_embd}, "
                 "unless model.head_dim is set"
             )
-        elif self.position == "rope" and self.head_dim % 2:
-            origin = f" (model.n_embd = {self.n_embd} over model.n_head = {self.n_head})"
-            yield (
-                f"model.head_dim = {self.head_dim}{origin if derived else ''} must be even "
-                'under model.position = "rope"'
-            )
+        elif self.position == "rope":
+            yield from self._broken_rotary_rules(derived)
+
+    def _broken_rotary_rules(self, derived: bool) -> Iterator[str]:
+        scaling = self.rope_scaling
+        if self.rotated_width % 2 or not self.rotated_width:
+            size = f"model.head_dim = {self.head_dim}"
+            if derived:
+                size += f" (model.n_embd = {self.n_embd} over model.n_head = {self.n_head})"
+            if self.rope_fraction < 1:
+                size += f" times model.rope_fraction = {self.rope_fraction}"
+            yield f'{size} must be even under model.position = "rope"'
+        elif scaling:
+            yield from scaling.broken_rules_for(self.rotated_width)
+        if scaling and scaling.rope_type == "longrope" and self.dre.enabled:
+            yield 'model.rope_scaling.rope_type = "longrope" does not go with model.dre.enabled'
+        if scaling and scaling.rope_type == "yarn":
+            for theta in {one.rope_theta or self.rope_theta for one in self.kinds_of_layer()}:
+                if theta <= 1:
+                    yield f'model.rope_theta = {theta} must exceed 1 under rope_type = "yarn"'
 
     def broken_rules_with(self, training: TrainingConfig) -> Iterator[str]:
         """The routers' rules, which also hold for the architectures that inherit their keys."""
         for name, table in (("dre", self.dre), ("moe", self.moe)):
             if not table.enabled:
                 continue
-            if self.architecture != "transformer":
-                yield f'model.{name}.enabled needs model.architecture = "transformer"'
             if table.every > self.n_layer:
                 yield (
                     f"model.{name}.every = {table.every} must not exceed "
@@ -181,6 +199,15 @@ class TransformerConfig(ArchitectureConfig):
                 )
             yield from table.broken_rules_with(training)
         yield from self.moe.broken_rules_with_depth(self.n_layer)
+        if self.dre.enabled and self.architecture != "transformer":
+            yield 'model.dre.enabled needs model.architecture = "transformer"'
+        if self.moe.enabled and not any(one.feed_forward for one in self.kinds_of_layer()):
+            yield (
+                "model.moe.enabled needs feed-forward layers, which model.layers must add under "
+                f'model.architecture = "{self.architecture}"'
+            )
+        if self.moe.enabled and self.activation == "geglu":
+            yield 'model.moe.enabled does not go with model.activation = "geglu"'
         if self.moe.enabled and self.bias:
             yield "model.moe.enabled does not go with model.bias: experts have no biases"
         if self.dre.fading_steps and self.kernels.attention in ("pallas", "cudnn"):

@@ -13,6 +13,7 @@ from flax import nnx
 
 from ultrajax.models import linear
 from ultrajax.models.context import Aux, Carry, Context, Mode
+from ultrajax_kernels.cross_entropy.call import soft_cap
 
 Activations = Any
 """The pytree that passes from layer to layer. Each model defines its own."""
@@ -52,6 +53,7 @@ class LanguageModel(nnx.Module):
     n_layer: int
     loss_backend: str
     max_positions: int | None = None  # set if positions come from a table
+    logit_cap: float | None = None
 
     @abc.abstractmethod
     def embed(self, ctx: Context) -> Activations: ...
@@ -87,18 +89,24 @@ class LanguageModel(nnx.Module):
 
     def logits(self, features: jax.Array, mode: Mode) -> jax.Array:
         """[..., D] -> float32[..., V]."""
-        return linear.logits(features, self.head(), mode)[..., : self.vocab_size]
+        products = linear.logits(features, self.head(), mode)[..., : self.vocab_size]
+        return soft_cap(products, self.logit_cap)
 
     def loss(
         self, features: jax.Array, targets: jax.Array, weights: jax.Array, mode: Mode
     ) -> jax.Array:
         """The weighted sum of the cross-entropies of features[..., D], a float32 scalar."""
-        options = {"vocab_size": self.vocab_size, "backend": self.loss_backend}
+        options = {
+            "vocab_size": self.vocab_size,
+            "cap": self.logit_cap,
+            "backend": self.loss_backend,
+        }
         return linear.cross_entropy(features, self.head(), mode, targets, weights, **options)
 
     def token_losses(self, features: jax.Array, targets: jax.Array, mode: Mode) -> jax.Array:
         """Each target's cross-entropy, float32[...]. `loss` is faster to differentiate."""
-        return linear.token_losses(features, self.head(), mode, targets, vocab_size=self.vocab_size)
+        options = {"vocab_size": self.vocab_size, "cap": self.logit_cap}
+        return linear.token_losses(features, self.head(), mode, targets, **options)
 
     def init_carry(self, rows: int, capacity: int, dtype: jnp.dtype) -> Carry:
         states = tuple(self.layer(i).init_state(rows, capacity, dtype) for i in range(self.n_layer))

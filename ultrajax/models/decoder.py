@@ -1,4 +1,4 @@
-"""A pre-norm residual decoder: an embedding, a stack of layers, a norm and a head."""
+"""A residual decoder: an embedding, a stack of layers, a norm and a head."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from ultrajax.models.block import build_layer
 from ultrajax.models.context import Aux, Context
 from ultrajax.models.initializers import INIT_STD, normal, truncated_normal
 from ultrajax.models.linear import embed_positions, embed_tokens
-from ultrajax.models.norm import Norm
+from ultrajax.models.norm import Norm, scaled
 from ultrajax.models.spec import ModelSpec
 from ultrajax.models.stack import LayerStack
 from ultrajax.models.weights import redeclared, weight
@@ -26,6 +26,8 @@ class Decoder(LanguageModel):
         self.max_positions = spec.max_positions
         self.loss_backend = spec.loss_backend
         self.dropout = spec.dropout
+        self.embedding_scale = spec.embedding_scale
+        self.logit_divisor, self.logit_cap = spec.logit_divisor, spec.logit_cap
         self.blocks = LayerStack(spec.layers, lambda layer: build_layer(spec.width, layer))
         self.final_norm = Norm(spec.width, spec.final_norm)
         if spec.tied:  # The table must stay an input, so its gain scales the logits instead.
@@ -41,7 +43,7 @@ class Decoder(LanguageModel):
         self.output = None if spec.tied else weight(*head, "head", group="output_head")
 
     def embed(self, ctx: Context) -> jax.Array:
-        x = embed_tokens(self.embedding, ctx.tokens, ctx.mode)
+        x = scaled(embed_tokens(self.embedding, ctx.tokens, ctx.mode), self.embedding_scale)
         if self.position_table is not None:
             x += embed_positions(self.position_table, ctx.positions)
         return ctx.dropout(x.astype(ctx.mode.dtype), self.dropout, site=0)
@@ -52,7 +54,7 @@ class Decoder(LanguageModel):
         return self.blocks(x, states, ctx, which)
 
     def features(self, x: jax.Array) -> jax.Array:
-        return self.final_norm(x)
+        return scaled(self.final_norm(x), 1 / self.logit_divisor)
 
     def head(self) -> nnx.Param:
         return self.embedding if self.output is None else self.output

@@ -33,6 +33,9 @@ def model_spec(config: TransformerConfig, vocab_size: int) -> ModelSpec:
         max_positions=config.max_positions if has_position_table(config) else None,
         dropout=config.dropout,
         loss_backend=config.backend("cross_entropy"),
+        embedding_scale=config.embedding_scale,
+        logit_divisor=config.logit_divisor,
+        logit_cap=config.logit_cap,
     )
 
 
@@ -59,6 +62,9 @@ def _layer(config: TransformerConfig, index: int) -> LayerSpec:
         _norm(config, attends=layer.mixer == "attention"),
         config.dropout,
         skip,
+        pre_norm=config.norm_placement != "post",
+        post_norm=config.norm_placement != "pre",
+        residual_scale=config.residual_scale,
     )
 
 
@@ -86,7 +92,8 @@ def _mixer(
     if layer.mixer == "mamba":
         assert isinstance(config, MambaConfig)
         return mamba_spec(config)
-    rotary = RotarySpec(layer.rope_theta or config.rope_theta, config.rope_scaling)
+    scaling = config.rope_scaling if layer.scale_rope else None
+    rotary = RotarySpec(layer.rope_theta or config.rope_theta, config.rotated_width, scaling)
     return AttentionSpec(
         config.n_head,
         config.n_kv_head,
@@ -94,6 +101,9 @@ def _mixer(
         rotary=rotary if config.position == "rope" else None,
         window=layer.sliding_window or None,
         qk_norm=NormSpec(config.norm_eps) if config.qk_norm else None,
+        norms_all_heads=config.qk_norm == "all_heads",
+        scale=config.attention_scale,
+        gated=config.attention_gate,
         qkv_bias=config.bias or config.qkv_bias,
         output_bias=config.bias,
         dropout=config.attention_dropout,

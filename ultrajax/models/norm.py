@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ultrajax.config.methods import RateTarget
+from ultrajax.models.context import Mode
 from ultrajax.models.initializers import constant
 from ultrajax.models.spec import NormSpec
 from ultrajax.models.weights import weight
@@ -18,6 +19,11 @@ def add_residual(stream: jax.Array, branch: jax.Array) -> jax.Array:
     """
     width = stream.shape[-1]
     return (stream.reshape(-1, width) + branch.reshape(-1, width)).reshape(stream.shape)
+
+
+def scaled(x: jax.Array, factor: float) -> jax.Array:
+    """In float32, since a 16-bit type would round the factor itself."""
+    return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 
 def normalize(x: jax.Array, eps: float, *, center: bool) -> jax.Array:
@@ -46,3 +52,17 @@ class Norm(nnx.Module):
         return rms_norm(
             x, self.gain[...], spec.eps, bias=bias, center=spec.center, backend=spec.backend
         )
+
+
+class ShardedNorm(nnx.Module):
+    """An RMS norm along a logical axis that devices may share out."""
+
+    def __init__(self, width: int, axis: str, eps: float, group: RateTarget) -> None:
+        self.width, self.axis, self.eps = width, axis, eps
+        self.gain = weight((width,), (axis,), constant(1), "gain", group=group)
+
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        squares = mode.sum_over(self.axis, jnp.square(wide).sum(-1, keepdims=True))
+        scale = jax.lax.rsqrt(squares / self.width + self.eps)
+        return (wide * scale * self.gain[...]).astype(x.dtype)

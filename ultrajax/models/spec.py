@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ultrajax.config.mamba_mixer import MemorySystem, MixerConfig
+from ultrajax.config.rope import RopeScalingConfig
 from ultrajax.config.routing import DreConfig, MoeConfig
-from ultrajax.config.transformer import RopeScalingConfig
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class NormSpec:
 @dataclass(frozen=True)
 class RotarySpec:
     theta: float
+    width: int  # how many of a head's first elements are rotated
     scaling: RopeScalingConfig | None = None
 
 
@@ -36,6 +37,9 @@ class AttentionSpec:
     rotary: RotarySpec | None = None
     window: int | None = None
     qk_norm: NormSpec | None = None
+    norms_all_heads: bool = False  # `qk_norm` spans a whole projection, rather than each head
+    scale: float | None = None
+    gated: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
     dropout: float = 0.0
@@ -89,7 +93,7 @@ class SkipSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """A pre-norm residual branch for the mixer, then one for the feed-forward layer."""
+    """A residual branch for the mixer, then one for the feed-forward layer."""
 
     stack: str
     """Layers of one name are stored together, as `blocks.<stack>.*`, so their weights must have
@@ -99,6 +103,9 @@ class LayerSpec:
     norm: NormSpec
     dropout: float = 0.0
     skip: SkipSpec | None = None
+    pre_norm: bool = True  # of each branch's input
+    post_norm: bool = False  # of its output
+    residual_scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -111,3 +118,6 @@ class ModelSpec:
     max_positions: int | None = None  # rows of a learned position table
     dropout: float = 0.0  # of the embeddings
     loss_backend: str = "auto"
+    embedding_scale: float = 1.0
+    logit_divisor: float = 1.0
+    logit_cap: float | None = None

@@ -16,6 +16,7 @@ def cross_entropy(
     *,
     vocab_size: int,
     vocab_axis: str | None = None,
+    cap: float | None = None,
     backend: str = "auto",
 ) -> jax.Array:
     """The weighted sum of the tokens' losses under the logits `x @ head.T`, a float32 scalar.
@@ -28,10 +29,11 @@ def cross_entropy(
         vocab_size: rows of `head` from here on are padding, with no probability and no gradient.
         vocab_axis: the `shard_map` axis that splits the rows of `head`, if one does. Every device
             along it gets the whole loss.
+        cap: if set, the logits are `cap * tanh(x @ head.T / cap)`.
         backend: one of `backends.NAMES`.
     """
-    call = Call.flatten(x, head, targets, weights, vocab_size, vocab_axis)
-    order = ("xla",) if len(call.x) < fusing.FEWEST_TOKENS else ("pallas", "xla")
+    call = Call.flatten(x, head, targets, weights, vocab_size, vocab_axis, cap)
+    order = ("xla",) if cap or len(call.x) < fusing.FEWEST_TOKENS else ("pallas", "xla")
     module = backends.choose("cross_entropy", backend, order, call)
     return call.sum_over_vocab(module.loss_share(call))
 
@@ -43,11 +45,12 @@ def token_losses(
     *,
     vocab_size: int,
     vocab_axis: str | None = None,
+    cap: float | None = None,
 ) -> jax.Array:
     """Each token's loss, float32[...], with the arguments of `cross_entropy`.
 
     Its gradient recomputes the logits, so `cross_entropy` is the faster way to train.
     """
     weights = jnp.ones_like(targets, jnp.float32)
-    call = Call.flatten(x, head, targets, weights, vocab_size, vocab_axis)
+    call = Call.flatten(x, head, targets, weights, vocab_size, vocab_axis, cap)
     return call.sum_over_vocab(xla.token_loss_shares(call)).reshape(targets.shape)

@@ -14,6 +14,10 @@ from ultrajax_kernels.padding import pad
 from ultrajax_kernels.varying import vary_like
 
 
+def soft_cap(products: jax.Array, cap: float | None) -> jax.Array:
+    return products if cap is None else cap * jnp.tanh(products / cap)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Call:
@@ -26,6 +30,7 @@ class Call:
     rows: int = dataclasses.field(metadata={"static": True})  # of `head`, before `padded`
     vocab_size: int = dataclasses.field(metadata={"static": True})
     vocab_axis: str | None = dataclasses.field(metadata={"static": True})
+    cap: float | None = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def flatten(
@@ -36,6 +41,7 @@ class Call:
         weights: jax.Array,
         vocab_size: int,
         vocab_axis: str | None,
+        cap: float | None = None,
     ) -> Self:
         """Checks the op's arguments and merges their leading axes."""
         if head.shape[1:] != x.shape[-1:] or not x.shape[:-1] == targets.shape == weights.shape:
@@ -48,7 +54,7 @@ class Call:
             raise ValueError(f"vocab_size must be from 1 to head's {rows} rows, not {vocab_size}")
         targets, weights = targets.ravel().astype(jnp.int32), weights.ravel().astype(jnp.float32)
         x = x.reshape(-1, x.shape[-1])
-        return vary_like(cls(x, head, targets, weights, len(head), vocab_size, vocab_axis))
+        return vary_like(cls(x, head, targets, weights, len(head), vocab_size, vocab_axis, cap))
 
     def padded(self, tokens: int, rows: int, width: int) -> Self:
         """The same loss, with zeros that make the sizes multiples of these."""
@@ -65,6 +71,16 @@ class Call:
         if self.vocab_axis is None:
             return 0
         return jax.lax.axis_index(self.vocab_axis) * self.rows
+
+    def capped(self, products: jax.Array) -> jax.Array:
+        """The logits, in float32."""
+        return soft_cap(products.astype(jnp.float32), self.cap)
+
+    def through_cap(self, errors: jax.Array, logits: jax.Array) -> jax.Array:
+        """A gradient of the logits, made one of the products."""
+        if self.cap is None:
+            return errors
+        return errors * jnp.maximum(1 - logits * logits * self.cap**-2, 0)  # 0 for the padding
 
     def mask_padding(self, logits: jax.Array) -> jax.Array:
         """Logits [N, V] in float32, with minus infinity for the padding."""

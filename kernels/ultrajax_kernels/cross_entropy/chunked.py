@@ -31,7 +31,9 @@ _Rows = tuple[jax.Array, jax.Array, jax.Array]  # x, targets and weights
 class Softmax(NamedTuple):
     losses: jax.Array  # float32[N], 0 where the target is not on this device
     total: jax.Array  # float32[N], the sum of a token's exponentials
-    errors: jax.Array  # [N, V] in x's dtype: total * (probabilities - one-hot targets)
+    errors: (
+        jax.Array
+    )  # [N, V] in x's dtype: total * (probabilities - one-hot targets) * cap's slope
 
 
 SoftmaxOf = Callable[[Call], Softmax]

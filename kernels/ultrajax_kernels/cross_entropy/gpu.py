@@ -42,7 +42,7 @@ def loss_share(call: Call) -> jax.Array:
 def _softmax(chunk: Call) -> Softmax:
     rows, here = chunk.local_targets()
     products = chunk.x.astype(jnp.float32) * chunk.head[rows].astype(jnp.float32)
-    target_logits = chunk.sum_over_vocab(jnp.where(here, products.sum(-1), 0))
+    target_logits = chunk.sum_over_vocab(jnp.where(here, chunk.capped(products.sum(-1)), 0))
     padding = chunk.mask_padding(jnp.zeros(len(chunk.head)))
 
     tokens, vocabulary = len(chunk.x), len(chunk.head)
@@ -63,33 +63,40 @@ def _softmax(chunk: Call) -> Softmax:
 
     total = chunk.sum_over_vocab(sums.sum(0))
     losses = jnp.where(here, jnp.log(total) + (shift - target_logits), 0)
-    errors = chunked.with_targets(chunk, exponentials, jnp.exp(target_logits - shift) - total)
-    return Softmax(losses, total, errors)
+    target_errors = chunk.through_cap(jnp.exp(target_logits - shift) - total, target_logits)
+    return Softmax(losses, total, chunked.with_targets(chunk, exponentials, target_errors))
 
 
 def _after_cublas(chunk: Call, per_tile: jax.ShapeDtypeStruct) -> tuple[jax.Array, list[jax.Array]]:
     """The targets' logits, rounded like all others, and `_exponentiate`'s results for them."""
     products, (rows, here) = chunk.x @ chunk.head.T, chunk.local_targets()
-    own = products[jnp.arange(len(rows)), rows].astype(jnp.float32)
-    shift, logits = chunk.sum_over_vocab(jnp.where(here, own, 0)), chunk.mask_padding(products)
+    own = chunk.capped(products[jnp.arange(len(rows)), rows])
+    shift = chunk.sum_over_vocab(jnp.where(here, own, 0))
+    logits = chunk.mask_padding(chunk.capped(products))
     exponentials = jnp.exp(logits - shift[:, None])
     total, top = by_groups(jnp.sum, exponentials).sum(-1), by_groups(jnp.max, logits).max(-1)
     sums = jnp.pad(total[None], [(0, per_tile.shape[0] - 1), (0, 0)])
-    return shift, [exponentials.astype(chunk.x.dtype), sums, jnp.broadcast_to(top, per_tile.shape)]
+    errors = chunk.through_cap(exponentials, logits).astype(chunk.x.dtype)
+    return shift, [errors, sums, jnp.broadcast_to(top, per_tile.shape)]
 
 
 def _exponentiate(chunk: Call, shift: jax.Array, *operands: Any, **options: Any) -> Any:
-    """exp(logits - shift), [N, V], and each tile's sums of it and largest logits, [V / TILE, N]."""
+    """exp(logits - shift), [N, V], and each tile's sums of it and largest logits, [V / TILE, N].
+
+    Under a cap, the first is times the cap's slope.
+    """
 
     def finish(
         logits: jax.Array, tile: Tile, shift: Any, padding: Any, out: Any, sums: Any, tops: Any
     ) -> None:
+        if cap := chunk.cap:  # The card's own tanh is good to three digits only.
+            logits = cap - 2 * cap / (jnp.exp2(logits * (2 * _LOG2_E / cap)) + 1)
         if chunk.vocab_axis is not None or chunk.vocab_size < len(chunk.head):
             logits += tile.per_column(padding)
         tops[tile.column, tile.rows] = logits.max(1)
         exponentials = jnp.exp2(logits * _LOG2_E - tile.per_row(shift))
         sums[tile.column, tile.rows] = exponentials.sum(1)
-        tile.write(exponentials, out)
+        tile.write(chunk.through_cap(exponentials, logits), out)
 
     return tiled_product(
         chunk.x,

@@ -14,7 +14,8 @@ def loss_share(call: Call) -> jax.Array:
     head = call.head.astype(jnp.float32)
     # The head's values are rounded to x's dtype, but its gradient is not.
     head += jax.lax.stop_gradient(head.astype(call.x.dtype) - head)
-    logits = call.mask_padding(jnp.matmul(call.x.astype(jnp.float32), head.T, precision="highest"))
+    products = jnp.matmul(call.x.astype(jnp.float32), head.T, precision="highest")
+    logits = call.mask_padding(call.capped(products))
     logits -= call.largest(logits)[:, None]
     total = call.sum_over_vocab(jnp.exp(logits).sum(-1))
     rows, here = call.local_targets()

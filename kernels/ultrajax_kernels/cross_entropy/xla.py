@@ -32,16 +32,17 @@ def token_loss_shares(call: Call) -> jax.Array:
 def _softmax(chunk: Call) -> Softmax:
     dtype = chunk.x.dtype
     products = chunk.x @ chunk.head.T
-    logits = chunk.mask_padding(products)
+    logits = chunk.mask_padding(chunk.capped(products))
     top = chunk.largest(by_groups(jnp.max, logits))
     exponentials = jnp.exp(logits - top[:, None])
     total = chunk.sum_over_vocab(by_groups(jnp.sum, exponentials).sum(-1))
 
     tokens = jnp.arange(len(products))
     rows, here = chunk.local_targets()
-    target_logits = products[tokens, rows].astype(jnp.float32) - top
-    losses = jnp.where(here, jnp.log(total) - target_logits, 0)
-    target_errors = jnp.exp(target_logits) - total
+    target_logits = chunk.capped(products[tokens, rows])
+    losses = jnp.where(here, jnp.log(total) - (target_logits - top), 0)
+    target_errors = chunk.through_cap(jnp.exp(target_logits - top) - total, target_logits)
+    exponentials = chunk.through_cap(exponentials, logits)
     if dtype == jnp.float16:  # Its range is too narrow for the sum to be left as it comes.
         gain = FLOAT16_GAIN / total
         exponentials, target_errors = exponentials * gain[:, None], target_errors * gain

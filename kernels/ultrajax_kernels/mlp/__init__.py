@@ -25,7 +25,7 @@ def mlp(
         up: [D, F].
         down: [F, E].
         bias: [F].
-        activation: "gelu", "gelu_tanh" or "relu".
+        activation: "gelu", "gelu_tanh", "relu" or "relu2", its square.
         backend: one of `backends.NAMES`.
     """
     if activation not in ACTIVATIONS:

@@ -104,6 +104,11 @@ def _relu(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.maximum(x, 0), jnp.where(x > 0, 1.0, 0.0)
 
 
+def _relu2(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    positive = jnp.maximum(x, 0)
+    return positive * positive, 2 * positive
+
+
 def _gelu_tanh(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     scale, square = math.sqrt(2 / math.pi), x * x
     share = 0.5 * jnp.tanh(x * (scale + 0.044715 * scale * square)) + 0.5
@@ -120,4 +125,4 @@ def _gelu(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x * share, share + x * density
 
 
-WITH_SLOPE = {"relu": _relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}
+WITH_SLOPE = {"relu": _relu, "relu2": _relu2, "gelu": _gelu, "gelu_tanh": _gelu_tanh}

@@ -1,10 +1,11 @@
 """Llama, Qwen2, Qwen3 and GPT-2."""
 
-from ultrajax.config.transformer import RopeScalingConfig
+from ultrajax.config.rope import SCALING_KEYS
 from ultrajax.errors import InputError
 from ultrajax.inference.huggingface.family import HEAD, Family, Key, Rule, Table, unsupported
 from ultrajax.inference.huggingface.tensors import SAME, Row, linear, norm, under
 
+_SCALING = ("rope_type", "factor", *SCALING_KEYS["llama3"])
 _BLOCK = "blocks.transformer."
 
 
@@ -20,7 +21,7 @@ def _read_rope(theirs: Table) -> Table:
         raise InputError(unsupported(f"{name}.rope_type", kind, "default", "llama3"))
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise InputError(unsupported("partial_rotary_factor", rope["partial_rotary_factor"], 1))
-    scaling = {key: rope.get(key) for key in RopeScalingConfig.model_fields} | {"rope_type": kind}
+    scaling = {key: rope.get(key) for key in _SCALING} | {"rope_type": kind}
     return {
         "rope_theta": rope.get("rope_theta") or 10_000.0,
         "rope_scaling": scaling if kind == "llama3" else None,
@@ -29,7 +30,7 @@ def _read_rope(theirs: Table) -> Table:
 
 def _write_rope(ours: Table) -> Table:
     theta = {"rope_theta": ours["rope_theta"]}
-    scaling = {key: ours.get(f"rope_scaling.{key}") for key in RopeScalingConfig.model_fields}
+    scaling = {key: ours.get(f"rope_scaling.{key}") for key in _SCALING}
     if scaling["rope_type"] is None:
         return theta | {"rope_parameters": theta | {"rope_type": "default"}}
     return theta | {"rope_scaling": scaling, "rope_parameters": theta | scaling}

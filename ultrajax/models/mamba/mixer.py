@@ -28,7 +28,7 @@ class MambaMixer(Mixer):
         self.config, self.backend = spec.config, spec.backend
         self.axis = axis = spec.axis
         self.width = width
-        self.channels = spec.config.expand * width
+        self.channels = spec.config.inner_size(width)
         # Two matmuls: with one, each half of its output would be copied before a kernel read it.
         self.value = self.from_input(self.channels, axis)
         self.gate = self.from_input(self.channels, axis)

@@ -3,6 +3,7 @@
 Shapes: B rows, T new tokens, C cached tokens, H query heads, G key-value heads, h head width.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from ultrajax.models.context import Context
 from ultrajax.models.initializers import INIT_STD, truncated_normal
 from ultrajax.models.linear import Linear, local_shape, project, project_jointly, rotary_attention
 from ultrajax.models.mixer import Mixer
-from ultrajax.models.norm import Norm
+from ultrajax.models.norm import Norm, ShardedNorm
 from ultrajax.models.spec import AttentionSpec
 from ultrajax.models.transformer import rotary
 from ultrajax.models.transformer.kv_cache import KVCache
@@ -49,14 +50,17 @@ class Attention(Mixer):
             shape = (width, heads * spec.head_dim)
             return Linear(shape, ("embed", axis), init, "attention", bias=spec.qkv_bias)
 
-        def head_norm() -> Norm | None:
-            return Norm(spec.head_dim, spec.qk_norm, "attention") if spec.qk_norm else None
+        def norm(heads: int, axis: str) -> Any:
+            if spec.qk_norm and spec.norms_all_heads:
+                return ShardedNorm(heads * spec.head_dim, axis, spec.qk_norm.eps, "attention")
+            return spec.qk_norm and Norm(spec.head_dim, spec.qk_norm, "attention")
 
         self.query = into(spec.heads, "heads")
         self.key = into(spec.kv_heads, "kv_heads")
         self.value = into(spec.kv_heads, "kv_heads")
-        self.query_norm = head_norm()
-        self.key_norm = head_norm()
+        self.query_norm = norm(spec.heads, "heads")
+        self.key_norm = norm(spec.kv_heads, "kv_heads")
+        self.gate = into(spec.heads, "heads") if spec.gated else None
         shape = (spec.heads * spec.head_dim, width)
         self.output = Linear(
             shape,
@@ -79,6 +83,7 @@ class Attention(Mixer):
             "q_positions": None if ctx.key_positions is None else ctx.positions,
             "k_positions": ctx.key_positions,
             "window": spec.window,
+            "scale": spec.scale,
             "key_bias": ctx.key_bias,
             "dropout_rate": 0.0 if seeds is None else spec.dropout,
             "dropout_seeds": seeds,
@@ -89,50 +94,59 @@ class Attention(Mixer):
         # With fewer key-value heads than devices, this one's queries share one.
         shares_one = "heads" in mode.split_axes and "kv_heads" not in mode.split_axes
         shared = first_head // (spec.heads // spec.kv_heads) if shares_one else None
+        cos_sin = self._cos_sin(cache, ctx)
         if isinstance(cache, KVCache):
-            y, cache = cache.attend(*self._heads(x, ctx), ctx, spec, only_head=shared)
-        elif cache is None and not shares_one:
-            y = self._uncached(x, ctx, k_segments=ctx.segments, **options)
+            y, cache = cache.attend(*self._heads(x, cos_sin, ctx), ctx, spec, only_head=shared)
+        elif cache is None and not shares_one and not spec.norms_all_heads:
+            y = self._uncached(x, cos_sin, k_segments=ctx.segments, **options)
         else:
-            q, k, v = self._heads(x, ctx)
+            q, k, v = self._heads(x, cos_sin, ctx)
             k_segments = ctx.segments
             if cache is not None:
                 (k, v, k_segments), cache = cache.joined(k, v, ctx.segments)
             if shared is not None:
                 k, v = (jax.lax.dynamic_slice_in_dim(u, shared, 1, axis=2) for u in (k, v))
             y = attention(q, k.astype(q.dtype), v.astype(q.dtype), k_segments=k_segments, **options)
-        return self.output.row_parallel(y.reshape(*x.shape[:2], -1), mode), cache
+        y = y.reshape(*x.shape[:2], -1)
+        if self.gate is not None:
+            y = (y * jax.nn.sigmoid(self.gate(x).astype(jnp.float32))).astype(y.dtype)
+        return self.output.row_parallel(y, mode), cache
 
-    def _uncached(self, x: jax.Array, ctx: Context, **options: Any) -> jax.Array:
+    def _uncached(self, x: jax.Array, cos_sin: jax.Array | None, **options: Any) -> jax.Array:
         """As `_heads` and `attention` together, which the kernels fuse."""
         projections, width = (self.query, self.key, self.value), self.spec.head_dim
-        cos_sin = self._cos_sin(ctx) if self.spec.rotary else None
         if self.query_norm is not None and self.key_norm is not None:
             gains = self.query_norm.gain[...], self.key_norm.gain[...]
             options |= {"norm_scales": gains, "norm_eps": self.query_norm.spec.eps}
-        elif cos_sin is not None and self.query.bias is None:
+        elif cos_sin is not None and cos_sin.shape[-1] == width and self.query.bias is None:
             return rotary_attention(x, projections, cos_sin, **options)
         qkv = project_jointly(x, *projections).reshape(*x.shape[:2], -1, width)
         kv_heads = local_shape(self.key.kernel)[1] // width
         return self_attention(qkv, kv_heads=kv_heads, cos_sin=cos_sin, **options)
 
-    def _heads(self, x: jax.Array, ctx: Context) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _heads(
+        self, x: jax.Array, cos_sin: jax.Array | None, ctx: Context
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """q [B, T, H, h], and k and v [B, T, G, h]."""
-        q, k, v = (
-            part.reshape(*x.shape[:2], -1, self.spec.head_dim)
-            for part in project(x, self.query, self.key, self.value)
-        )
-        if self.query_norm is not None and self.key_norm is not None:
+        spec = self.spec
+        q, k, v = project(x, self.query, self.key, self.value)
+        if spec.norms_all_heads:
+            q, k = self.query_norm(q, ctx.mode), self.key_norm(k, ctx.mode)
+        q, k, v = (part.reshape(*x.shape[:2], -1, spec.head_dim) for part in (q, k, v))
+        if spec.qk_norm and not spec.norms_all_heads:
             q, k = self.query_norm(q), self.key_norm(k)
-        if self.spec.rotary:
-            q, k = (rotate(u, self._cos_sin(ctx)[:, :, None]) for u in (q, k))
+        if cos_sin is not None:
+            q, k = (rotate(u, cos_sin[:, :, None]) for u in (q, k))
         return q, k, v
 
-    def _cos_sin(self, ctx: Context) -> jax.Array:
-        assert self.spec.rotary
-        return rotary.cos_sin(
-            ctx.positions, rotary.frequencies(self.spec.rotary, self.spec.head_dim)
-        )
+    def _cos_sin(self, cache: Cache | KVCache | None, ctx: Context) -> jax.Array | None:
+        if self.spec.rotary is None:
+            return None
+        reach: float = ctx.tokens.shape[1] * ctx.mode.shards("length")
+        if cache is not None:  # One that holds a whole window serves a text of any length.
+            slots = cache.keys.shape[2 if isinstance(cache, KVCache) else 1]
+            reach = math.inf if slots == self.spec.window else slots
+        return rotary.cos_sin(self.spec.rotary, ctx.positions, reach)
 
     def init_state(self, rows: int, capacity: int, dtype: jnp.dtype) -> Cache:
         spec = self.spec

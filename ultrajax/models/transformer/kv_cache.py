@@ -53,9 +53,10 @@ class KVCache(NamedTuple):
         if q.shape[1] == 1 and not (spec.window and ctx.key_positions is not None):
             lengths = jnp.minimum(indices[:, 0] + 1, slots)
             keys, values = (own(part, 1) for part in after)
-            return decode_attention(q[:, 0], keys, values, lengths, backend=spec.backend)[
-                :, None
-            ], after
+            y = decode_attention(
+                q[:, 0], keys, values, lengths, scale=spec.scale, backend=spec.backend
+            )
+            return y[:, None], after
 
         # Several tokens use training's kernels, which want the earlier keys in order, just before.
         earlier = indices[:, :1] + jnp.arange(-slots, 0)
@@ -73,6 +74,7 @@ class KVCache(NamedTuple):
             q_positions=None if ctx.key_positions is None else ctx.positions,
             k_positions=ctx.key_positions,
             window=spec.window,
+            scale=spec.scale,
             backend=spec.backend,
         )
         return y, after
