@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from ultrajax.config.base import Section
+from ultrajax.config.lora import LoraConfig
 
 
 class KernelsConfig(Section):
@@ -45,6 +46,8 @@ class ArchitectureConfig(Section):
     """The back end of each op."""
     mup_base_width: PositiveInt | None = None
     """Turns on muP: rates that were tuned at this `n_embd` carry over to the model's own."""
+    lora: LoraConfig | None = None
+    """Trains low-rank adapters on a frozen model."""
 
     def backend(self, op: str) -> str:
         """The back end to ask the kernel library for; `op` is a key of `kernels`."""

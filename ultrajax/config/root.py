@@ -103,6 +103,9 @@ class Config(Section):
                 "training.continual_backprop.enabled must reset the moments of renewed neurons, "
                 f'and does not know those of optimizer.name = "{self.optimizer.name}"'
             )
+        if self.model.lora:
+            for key in self.training.init_transfer.given():
+                yield f"training.init_transfer.{key} does not go with model.lora's frozen weights"
         if self.model.mup_base_width:
             yield from self._broken_mup_rules()
         if getattr(self.model, "tie_word_embeddings", False):
@@ -139,6 +142,8 @@ class Config(Section):
         key = "training.continual_backprop.enabled"
         if self.parallel.pipeline.enabled:
             yield f"{key} does not go with parallel.pipeline.enabled"
+        if self.model.lora or self.training.frozen:
+            yield f"{key} renews weights, so it does not go with model.lora or training.frozen"
         if not isinstance(self.model, DragonConfig):
             yield f'{key} needs the neurons of model.architecture = "dragon"'
             return

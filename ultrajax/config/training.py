@@ -9,6 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from ultrajax.config.base import ENDLESS, Location, Section, Span
 from ultrajax.config.generation import ContextStrategy, InfiniteContext
 from ultrajax.config.harness import HarnessConfig
+from ultrajax.config.lora import Pattern
 from ultrajax.config.mamba_mixer import SequenceKernel
 from ultrajax.config.methods import (
     ContinualBackpropConfig,
@@ -131,6 +132,8 @@ class TrainingConfig(Section):
     """Take those weights from the checkpoint that ended this epoch."""
     init_transfer: InitTransferConfig = InitTransferConfig()
     """Which of those weights are kept, blended or replaced."""
+    frozen: tuple[Pattern, ...] = ()
+    """Patterns of the names of weights that are not trained, such as `embedding` or `attention`."""
     module_lr_scales: tuple[ModuleRate, ...] = ()
     """Factors on the learning rates of groups of weights."""
     continual_backprop: ContinualBackpropConfig = ContinualBackpropConfig()

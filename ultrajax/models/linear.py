@@ -30,6 +30,7 @@ from ultrajax_kernels.attention import rotary_attention as fused_attention
 from ultrajax_kernels.decode_linear import decode_gated, decode_linear
 from ultrajax_kernels.dragon.neurons import activity, gated
 from ultrajax_kernels.linear import linear
+from ultrajax_kernels.low_rank import Factors, side_by_side, with_gradients
 from ultrajax_kernels.mlp import ACTIVATIONS
 
 ALL_REDUCED = "all_reduced"  # tells a checkpoint policy that recomputing a value takes a collective
@@ -47,6 +48,10 @@ class EncodedMatrix(abc.ABC):
 
     @abc.abstractmethod
     def decoded(self) -> jax.Array: ...
+
+    def factors(self) -> Factors | None:
+        """Those of its adapter, if it has one and is otherwise frozen."""
+        return None
 
 
 @jax.tree_util.register_dataclass
@@ -86,6 +91,18 @@ def _in_stacks(*matrices: nnx.Param) -> list[_InStack]:
 def _read(matrix: nnx.Param) -> jax.Array:
     stored = matrix.get_value()
     return stored.decoded() if isinstance(stored, EncodedMatrix) else stored
+
+
+def _operand(matrix: nnx.Param) -> jax.Array:
+    """`_read`, for a product that is also given the `_factors`, which take the gradient."""
+    return jax.lax.stop_gradient(_read(matrix)) if _factors(matrix) else _read(matrix)
+
+
+def _factors(*matrices: nnx.Param) -> Factors | None:
+    """Of the adapters of matrices that are multiplied side by side."""
+    stored = [matrix.get_value() for matrix in matrices]
+    parts = [one.factors() if isinstance(one, EncodedMatrix) else None for one in stored]
+    return side_by_side(parts, [one.shape[-1] for one in stored])
 
 
 def local_shape(matrix: nnx.Param) -> tuple[int, ...]:
@@ -133,7 +150,10 @@ class Linear(nnx.Module):
         """Of x * gain. The gain scales the matrix instead, which is smaller than x."""
         if _in_stacks(self.kernel):  # but not in decoding
             return self((x * gain).astype(x.dtype))
-        y = x @ (gain[:, None] * _read(self.kernel)).astype(x.dtype)
+        y = x @ (gain[:, None] * _operand(self.kernel)).astype(x.dtype)
+        if factors := _factors(self.kernel):
+            scaled = jax.lax.stop_gradient(gain)[:, None] * factors.a
+            y = with_gradients(y, x, factors._replace(a=scaled))
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
@@ -145,10 +165,14 @@ def _products(x: jax.Array, *linears: Linear) -> list[jax.Array]:
     if found := _in_stacks(*(layer.kernel for layer in linears)):
         stacks = [matrix.stack for matrix in found]
         return decode_linear(x, stacks, found[0].layer, backend=found[0].backend)
-    matrices = [_read(layer.kernel).astype(x.dtype) for layer in linears]
-    ends = list(itertools.accumulate(matrix.shape[1] for matrix in matrices[:-1]))
-    y = linear(x, jnp.concatenate(matrices, axis=1))
+    ends = list(itertools.accumulate(local_shape(layer.kernel)[1] for layer in linears[:-1]))
+    y = _joint_product(x, *(layer.kernel for layer in linears))
     return jnp.split(y, ends, axis=-1) if ends else [y]
+
+
+def _joint_product(x: jax.Array, *matrices: nnx.Param) -> jax.Array:
+    y = linear(x, jnp.concatenate([_operand(one).astype(x.dtype) for one in matrices], axis=1))
+    return with_gradients(y, x, _factors(*matrices))
 
 
 def project(x: jax.Array, *linears: Linear) -> list[jax.Array]:
@@ -162,7 +186,7 @@ def project(x: jax.Array, *linears: Linear) -> list[jax.Array]:
 
 def project_jointly(x: jax.Array, *linears: Linear) -> jax.Array:
     """`project`, with the outputs side by side. All of the layers have a bias, or none."""
-    y = linear(x, jnp.concatenate([_read(one.kernel).astype(x.dtype) for one in linears], axis=1))
+    y = _joint_product(x, *(one.kernel for one in linears))
     biases = [one.bias[...] for one in linears if one.bias is not None]
     return y + jnp.concatenate(biases).astype(x.dtype) if biases else y
 
@@ -171,7 +195,9 @@ def rotary_attention(
     x: jax.Array, projections: Sequence[Linear], cos_sin: jax.Array, **options: Any
 ) -> jax.Array:
     """The kernel of this name, on query, key and value projections that have no bias."""
-    return fused_attention(x, [_read(one.kernel) for one in projections], cos_sin, **options)
+    matrices = [one.kernel for one in projections]
+    operands = list(map(_operand, matrices))
+    return fused_attention(x, operands, cos_sin, factors=_factors(*matrices), **options)
 
 
 def swiglu(
@@ -185,8 +211,10 @@ def swiglu(
         first, second = found
         hidden = decode_gated(x, first.stack, second.stack, first.layer, backend=first.backend)
         return down.row_parallel(hidden, mode)
-    matrices = (_read(layer.kernel) for layer in (gate, up, down))
-    return _all_reduce(down.input_axis, kernels.swiglu(x, *matrices, backend=backend), mode)
+    matrices = (_operand(layer.kernel) for layer in (gate, up, down))
+    factors = _factors(gate.kernel, up.kernel), _factors(down.kernel)
+    y = kernels.swiglu(x, *matrices, factors=factors, backend=backend)
+    return _all_reduce(down.input_axis, y, mode)
 
 
 def mlp(
@@ -195,8 +223,9 @@ def mlp(
     """down(activation(up(x))), summed over the devices that share the hidden units."""
     if _in_stacks(up.kernel):
         return down.row_parallel(ACTIVATIONS[activation](up(x)), mode)
-    weights = _read(up.kernel), _read(down.kernel), None if up.bias is None else up.bias[...]
-    y = kernels.mlp(x, *weights, activation=activation, backend=backend)
+    weights = _operand(up.kernel), _operand(down.kernel), None if up.bias is None else up.bias[...]
+    factors = _factors(up.kernel), _factors(down.kernel)
+    y = kernels.mlp(x, *weights, activation=activation, factors=factors, backend=backend)
     y = _all_reduce(down.input_axis, y, mode)
     return y if down.bias is None else y + down.bias[...].astype(x.dtype)
 

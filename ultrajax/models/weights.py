@@ -53,6 +53,8 @@ class Weight:
     dtype: jnp.dtype = jnp.dtype("float32")  # noqa: RUF009
     trained: bool = True
     """If false, the optimiser keeps no state for it and leaves it alone."""
+    frozen: bool = False
+    """Not trained, and moved by no training method either: a run stores it once."""
     writes_residual: bool = False
     """It belongs to a branch's last projection, whose output joins the residual stream."""
     muon: bool = True

@@ -146,7 +146,8 @@ class Partitioner:
                 sent = params[name].dtype if weight.exact else dtype
                 shard = Shard(params[name], axis, mesh_axes, sent)
                 # In float32, so that the gradients of a weight's several uses add up in it.
-                leaves[name] = shard if weight.layers else shard.whole().astype(jnp.float32)
+                wide = sent if weight.frozen else jnp.float32
+                leaves[name] = shard if weight.layers else shard.whole().astype(wide)
         return self.blueprint.bind(leaves)
 
     def empty_carry(self, rows: int, capacity: int, dtype: jnp.dtype) -> Carry:

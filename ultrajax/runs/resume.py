@@ -24,6 +24,7 @@ _FIXED = (
     "model",
     "dataset",
     "training.seed",
+    "training.frozen",
     "training.block_size",
     "training.isolate_documents",
     "training.min_logical_block_size",

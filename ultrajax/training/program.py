@@ -71,7 +71,9 @@ class Program:
         self.layout = layout = layout or layout_on(config, devices)
         self.config = config = split_batch(config, layout.replicas)
         training, parallel = config.training, config.parallel
-        self.blueprint = Blueprint(config.model, vocab_size)
+        mixed = parallel.fsdp.mixed_precision if layout.fsdp else None
+        self.dtype = runtime.compute_dtype(_FSDP_PRECISIONS[mixed] if mixed else training.precision)
+        self.blueprint = Blueprint(config.model, vocab_size, training.frozen, self.dtype)
         self.device = devices[0]
         pipeline = parallel.pipeline
         self.partitioner = Partitioner(
@@ -85,8 +87,6 @@ class Program:
         # On one device that is really there, arrays need no sharding and take JAX's default.
         is_plain = layout.devices == 1 and self.device in jax.local_devices() and not self._offloads
         self._is_placed = not is_plain
-        mixed = parallel.fsdp.mixed_precision if layout.fsdp else None
-        self.dtype = runtime.compute_dtype(_FSDP_PRECISIONS[mixed] if mixed else training.precision)
         self.micro_batches = training.gradient_accumulation_steps
         self.fused = fused
         self.train_tokens = train_tokens
@@ -120,9 +120,9 @@ class Program:
         self.scorer, self.scheduler, self.kernels = other.scorer, other.scheduler, other.kernels
 
     def init_state(self, params: Params | None = None) -> TrainState:
-        """The state at step 0, with new weights unless they are given."""
+        """The state at step 0, with new weights for those that are not given."""
         if params is not None and self._shardings:
-            params = jax.device_put(params, self._shardings.params)
+            params = jax.device_put(params, {name: self._shardings.params[name] for name in params})
         return self._make_state(runtime.seed_words(self.config.training.seed), params)
 
     def compile_init(self) -> None:
@@ -267,8 +267,9 @@ class Program:
 
     def _initial_state(self, seed: jax.Array, params: Params | None) -> TrainState:
         training = self.config.training
-        if params is None:
-            params = self.blueprint.init(seed)
+        weights, given = self.blueprint.weights, params or {}
+        params = self.blueprint.init(seed) if weights.keys() - given.keys() else {}
+        params |= {name: values.astype(weights[name].dtype) for name, values in given.items()}
         carry = None
         if training.tbptt_persist_across_steps:
             # No capacity is asked for: the schema admits only states of bounded size.
@@ -313,6 +314,7 @@ class Program:
         else:
             # A scan would hand its casts of the weights to every slice in flight.
             rederives = is_stacked and parallel.pipeline.enabled and scans
+        rederives |= is_stacked and self.blueprint.is_quantised  # or all would be kept in 16 bits
         return Mode(
             dtype,
             training=True,

@@ -12,6 +12,7 @@ from ultrajax_kernels.attention.call import Call
 from ultrajax_kernels.attention.encoding import Encoding
 from ultrajax_kernels.attention.ranking import fastest_first
 from ultrajax_kernels.linear import linear
+from ultrajax_kernels.low_rank import Factors, with_gradients
 from ultrajax_kernels.varying import checks_varying, vary_like
 
 
@@ -103,6 +104,7 @@ def rotary_attention(
     weights: Sequence[jax.Array],
     cos_sin: jax.Array,
     *,
+    factors: Factors | None = None,
     backend: str = "auto",
     **options: Any,
 ) -> jax.Array:
@@ -114,13 +116,14 @@ def rotary_attention(
         x: [B, T, D].
         weights: [D, H h], [D, G h] and [D, G h], for q, k and v.
         cos_sin: float32[B or 1, T, h], from `rotary.cos_sin_of`. It gets no gradient.
+        factors: of adapters in the three weights side by side; see `low_rank`.
         options: the other arguments of `attention`.
     """
     width = cos_sin.shape[-1]
     weight = jnp.concatenate([part.astype(x.dtype) for part in weights], axis=1)
-    qkv = linear(x, weight).reshape(*x.shape[:2], -1, width)
+    qkv = with_gradients(linear(x, weight), x, factors).reshape(*x.shape[:2], -1, width)
     encoding = Encoding.of(qkv, weights[1].shape[1] // width, cos_sin)
-    return _attend_jointly(qkv, encoding, backend, options, factors=(x, weight))
+    return _attend_jointly(qkv, encoding, backend, options, projection=(x, weight, factors))
 
 
 def _attend_jointly(
@@ -128,7 +131,7 @@ def _attend_jointly(
     encoding: Encoding,
     backend: str,
     options: dict[str, Any],
-    factors: tuple[jax.Array, jax.Array] | None = None,
+    projection: tuple[jax.Array, jax.Array, Factors | None] | None = None,
 ) -> jax.Array:
     """Takes the most fused form that fits. What that does for itself is dead code here."""
     call = Call.of(*encoding.split(qkv), **options)
@@ -138,8 +141,8 @@ def _attend_jointly(
         from ultrajax_kernels.attention import gpu_joint, gpu_projected  # not for an older JAX
 
         cos_sin = encoding.cos_sin
-        if factors and cos_sin is not None and gpu_projected.fits(call, factors[0].shape[-1]):
-            return gpu_projected.attention(call, *factors, cos_sin)
+        if projection and cos_sin is not None and gpu_projected.fits(call, len(projection[1])):
+            return gpu_projected.attention(call, *projection, cos_sin)
         if gpu_joint.fits(qkv, encoding):
             return gpu_joint.attention(call, qkv, encoding)
     return module.attention(vary_like(call))

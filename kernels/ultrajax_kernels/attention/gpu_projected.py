@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ultrajax_kernels import instructions, product
+from ultrajax_kernels import instructions, low_rank, product
 from ultrajax_kernels.attention import gpu
 from ultrajax_kernels.attention.call import Call
 from ultrajax_kernels.attention.gpu import Extras
@@ -38,10 +38,16 @@ def fits(call: Call, width: int) -> bool:
     return product.unsupported(rows * length, groups * head_width, width) is None
 
 
-def attention(call: Call, x: jax.Array, weight: jax.Array, cos_sin: jax.Array) -> jax.Array:
+def attention(
+    call: Call,
+    x: jax.Array,
+    weight: jax.Array,
+    factors: low_rank.Factors | None,
+    cos_sin: jax.Array,
+) -> jax.Array:
     """Only the shapes of the call's q, k and v are read. weight: [D, (H + 2G) h]."""
     settings, extras = gpu.prepare(call)
-    return _attend(settings, call.k.shape[2], x, weight, cos_sin, extras)
+    return _attend(settings, call.k.shape[2], x, weight, factors, cos_sin, extras)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -54,18 +60,26 @@ def _forward(
     groups: int,
     x: jax.Array,
     weight: jax.Array,
+    factors: low_rank.Factors | None,
     cos_sin: jax.Array,
     extras: Extras,
 ) -> tuple[jax.Array, Any]:
     q, k, v = map(Heads.of, _project(groups, x, weight, cos_sin))
     saved = gpu.forward(settings, q, k, v, extras)
-    return saved.out, (x, weight, cos_sin, saved)
+    return saved.out, (x, weight, factors, cos_sin, saved)
 
 
 def _backward(settings: Settings, _: int, kept: Any, dout: jax.Array) -> tuple[Any, ...]:
-    x, weight, cos_sin, saved = kept
+    x, weight, factors, cos_sin, saved = kept
     dprojected = gpu.joint_backward(settings, saved, dout, cos_sin).reshape(-1, weight.shape[1])
-    return (dprojected @ weight.T).reshape(x.shape), weight_gradient(x, dprojected), None, None
+    dx = (dprojected @ weight.T).reshape(x.shape)
+    return (
+        dx,
+        weight_gradient(x, dprojected),
+        low_rank.gradients(factors, x, dprojected),
+        None,
+        None,
+    )
 
 
 _attend.defvjp(_forward, _backward)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import jax
 
+from ultrajax_kernels.low_rank import LayerFactors
+
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
@@ -24,3 +26,4 @@ class Call:
     down: jax.Array  # [F, E]
     bias: jax.Array | None  # [F]
     activation: str = dataclasses.field(metadata={"static": True})
+    factors: LayerFactors = (None, None)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ultrajax_kernels import low_rank
 from ultrajax_kernels.linear import weight_gradient
 from ultrajax_kernels.mlp.call import Call
 from ultrajax_kernels.product import PIECE, Tile, layers, tiled_product
@@ -26,28 +27,34 @@ def mlp(call: Call) -> jax.Array:
     bias = call.bias
     if bias is not None:
         bias = jnp.pad(bias.astype(jnp.float32), (0, len(down) - len(bias)))
-    return _mlp(call.activation, x, up, down, bias)[: len(call.x), : call.down.shape[1]]
+    y = _mlp(call.activation, x, up, down, bias, layers.padded_factors(call.factors))
+    return y[: len(call.x), : call.down.shape[1]]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _mlp(
-    activation: str, x: jax.Array, up: jax.Array, down: jax.Array, bias: jax.Array | None
-) -> jax.Array:
-    return _forward(activation, x, up, down, bias)[0]
+def _mlp(activation: str, *operands: Any) -> jax.Array:
+    return _forward(activation, *operands)[0]
 
 
 def _forward(
-    activation: str, x: jax.Array, up: jax.Array, down: jax.Array, bias: jax.Array | None
+    activation: str,
+    x: jax.Array,
+    up: jax.Array,
+    down: jax.Array,
+    bias: jax.Array | None,
+    factors: low_rank.LayerFactors,
 ) -> tuple[jax.Array, Any]:
     hidden, slopes = _activate(activation, x, up, bias)
-    return hidden @ down, (x, up, down, bias, hidden, slopes)
+    return hidden @ down, (x, up, down, bias, factors, hidden, slopes)
 
 
-def _backward(activation: str, saved: Any, dy: jax.Array) -> tuple[jax.Array | None, ...]:
-    x, up, down, bias, hidden, slopes = saved
+def _backward(activation: str, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
+    x, up, down, bias, (first, second), hidden, slopes = saved
     dprojected = _differentiate(dy, down, slopes)
     dbias = None if bias is None else dprojected.sum(0, dtype=jnp.float32)
-    return dprojected @ up.T, weight_gradient(x, dprojected), weight_gradient(hidden, dy), dbias
+    dfactors = low_rank.gradients(first, x, dprojected), low_rank.gradients(second, hidden, dy)
+    dup, ddown = weight_gradient(x, dprojected), weight_gradient(hidden, dy)
+    return dprojected @ up.T, dup, ddown, dbias, dfactors
 
 
 _mlp.defvjp(_forward, _backward)

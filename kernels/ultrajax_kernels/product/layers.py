@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ultrajax_kernels import product
+from ultrajax_kernels.low_rank import Factors, LayerFactors
 from ultrajax_kernels.padding import pad, round_up
 from ultrajax_kernels.product import PIECE, TILE
 
@@ -25,3 +26,14 @@ def padded(
     """The padding of the weights costs nothing where XLA can make it part of their cast."""
     projections = [pad(pad(weight, 0, PIECE), 1, TILE) for weight in projections]
     return pad(pad(x, 0, TILE), 1, PIECE), projections, pad(pad(down, 0, TILE), 1, PIECE)
+
+
+def padded_factors(factors: LayerFactors, projections: int = 1) -> LayerFactors:
+    """Of the matrices that `padded` returns."""
+    first, second = factors
+    if first:
+        columns = [pad(part, 1, TILE) for part in jnp.split(first.b, projections, axis=1)]
+        first = Factors(pad(first.a, 0, PIECE), jnp.concatenate(columns, axis=1))
+    if second:
+        second = Factors(pad(second.a, 0, TILE), pad(second.b, 1, PIECE))
+    return first, second

@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ultrajax_kernels import low_rank
 from ultrajax_kernels.linear import weight_gradient
 from ultrajax_kernels.product import PIECE, Tile, layers, tiled_product
 from ultrajax_kernels.swiglu.call import Call
 
-_Saved = tuple[jax.Array, ...]
+_Saved = tuple[Any, ...]
 _LEAST_GATE = 2.0**-40  # so that there is something to divide by, where weights or inputs are zero
 
 
@@ -27,7 +28,11 @@ def unsupported(call: Call) -> str | None:
 
 def swiglu(call: Call) -> jax.Array:
     x, projections, down = layers.padded(call.x, [call.gate, call.up], call.down)
-    return _swiglu(x, interleaved(*projections), down)[: len(call.x), : call.down.shape[1]]
+    first, second = layers.padded_factors(call.factors, projections=2)
+    if first:
+        first = first._replace(b=interleaved(*jnp.split(first.b, 2, axis=1)))
+    y = _swiglu(x, interleaved(*projections), down, (first, second))
+    return y[: len(call.x), : call.down.shape[1]]
 
 
 def interleaved(gate: jax.Array, up: jax.Array) -> jax.Array:
@@ -37,19 +42,23 @@ def interleaved(gate: jax.Array, up: jax.Array) -> jax.Array:
 
 
 @jax.custom_vjp
-def _swiglu(x: jax.Array, both: jax.Array, down: jax.Array) -> jax.Array:
-    return _forward(x, both, down)[0]
+def _swiglu(*operands: Any) -> jax.Array:
+    return _forward(*operands)[0]
 
 
-def _forward(x: jax.Array, both: jax.Array, down: jax.Array) -> tuple[jax.Array, _Saved]:
+def _forward(
+    x: jax.Array, both: jax.Array, down: jax.Array, factors: low_rank.LayerFactors
+) -> tuple[jax.Array, _Saved]:
     projected, hidden = activate(x, both)
-    return hidden @ down, (x, both, down, projected, hidden)
+    return hidden @ down, (x, both, down, factors, projected, hidden)
 
 
-def _backward(saved: _Saved, dy: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    x, both, down, projected, hidden = saved
+def _backward(saved: _Saved, dy: jax.Array) -> tuple[Any, ...]:
+    x, both, down, (first, second), projected, hidden = saved
     dprojected = differentiate(dy, down, projected, hidden)
-    return dprojected @ both.T, weight_gradient(x, dprojected), weight_gradient(hidden, dy)
+    dfactors = low_rank.gradients(first, x, dprojected), low_rank.gradients(second, hidden, dy)
+    dboth, ddown = weight_gradient(x, dprojected), weight_gradient(hidden, dy)
+    return dprojected @ both.T, dboth, ddown, dfactors
 
 
 _swiglu.defvjp(_forward, _backward)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from ultrajax_kernels.low_rank import reference_product
 from ultrajax_kernels.swiglu.call import Call
 
 
@@ -11,6 +12,9 @@ def unsupported(call: Call) -> str | None:
 
 
 def swiglu(call: Call) -> jax.Array:
-    x, gate, up, down = (array.astype(jnp.float32) for array in call)
+    x, gate, up, down = (array.astype(jnp.float32) for array in call[:4])
     with jax.default_matmul_precision("highest"):
-        return ((jax.nn.silu(x @ gate) * (x @ up)) @ down).astype(call.x.dtype)
+        both = reference_product(x, jnp.concatenate([gate, up], axis=1), call.factors[0])
+        gates, values = jnp.split(both, 2, axis=1)
+        y = reference_product(jax.nn.silu(gates) * values, down, call.factors[1])
+        return y.astype(call.x.dtype)

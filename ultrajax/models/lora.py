@@ -1,0 +1,175 @@
+"""Low-rank adapters on frozen projections (Hu et al., 2021; arXiv:2106.09685).
+
+A layer multiplies by the sum W + A B, which it forms anew each time. So every fused kernel runs as
+it does without adapters, and training, decoding and a merged export use the same matrix. The
+gradients of A and B do not come through that sum: see `ultrajax_kernels.low_rank`.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ultrajax.config.lora import LoraConfig
+from ultrajax.models import quantised
+from ultrajax.models.frozen import freeze, matching
+from ultrajax.models.initializers import constant, uniform
+from ultrajax.models.linear import EncodedMatrix
+from ultrajax.models.quantised import Quantised
+from ultrajax.models.weights import Params, Weight
+from ultrajax_kernels.low_rank import Factors
+
+_PEFT_TARGETS = {
+    "all-linear": "*",
+    "q_proj": "attention.query",
+    "k_proj": "attention.key",
+    "v_proj": "attention.value",
+    "o_proj": "attention.output",
+    "gate_proj": "feed_forward.gate",
+    "up_proj": "feed_forward.up",
+    "down_proj": "feed_forward.down",
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Adapted(EncodedMatrix):
+    base: jax.Array | Quantised  # [..., inputs, outputs]
+    a: jax.Array  # [..., inputs, rank]
+    b: jax.Array  # [..., rank, outputs]
+    scale: float = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    def factors(self) -> Factors:
+        return Factors(self.a, self.scale * self.b.astype(jnp.float32))
+
+    def decoded(self) -> jax.Array:
+        base = self.base.decoded() if isinstance(self.base, Quantised) else self.base
+        # As a batch of products, which recomputation does not take for an activation to keep.
+        a, b = (one.astype(base.dtype).reshape(-1, *one.shape[-2:]) for one in self.factors())
+        change = jax.lax.batch_matmul(a, b).reshape(base.shape)
+        return _dithered_sum(base, change) if base.dtype == jnp.bfloat16 else base + change
+
+
+@jax.custom_jvp
+def _dithered_sum(base: jax.Array, change: jax.Array) -> jax.Array:
+    """Rounded to the nearest bfloat16, a sum would lose every change below 0.2% of its base.
+
+    So it is rounded stochastically, which keeps the mean. The random bits are a hash of the
+    base's own, which are alike in every step and on any mesh. A change of zero leaves the base.
+    """
+    bitcast = jax.lax.bitcast_convert_type
+    bits = bitcast(base, jnp.uint16).astype(jnp.uint32)
+    noise = (bits * 40503) & 0xFFFF  # 2^16 over the golden ratio
+    exact = bitcast(bitcast(bits << 16, jnp.float32) + change.astype(jnp.float32), jnp.uint32)
+    # A GPU's NaN has all bits set, and would carry over into a zero.
+    rounded = jnp.where(jnp.isnan(change), 0x7FC0, (exact + noise) >> 16)
+    return bitcast(rounded.astype(jnp.uint16), jnp.bfloat16)
+
+
+_dithered_sum.defjvps(lambda tangent, *_: tangent, lambda tangent, *_: tangent)
+
+
+def factor_names(name: str) -> tuple[str, str]:
+    """Of the adapter on this projection: `query.lora_a` and `query.lora_b` for `query.kernel`."""
+    module = name.removesuffix(".kernel")
+    return f"{module}.lora_a", f"{module}.lora_b"
+
+
+def code_names(name: str) -> tuple[str, str]:
+    """Of the arrays that stand in a quantised projection's place."""
+    module = name.removesuffix(".kernel")
+    return f"{module}.codes", f"{module}.scales"
+
+
+class Lora:
+    """How the arrays of a run under `model.lora` make up the weights that its layers declare."""
+
+    def __init__(self, config: LoraConfig, declared: Mapping[str, Weight], dtype: jnp.dtype):
+        """Frozen matrices are held in `dtype`."""
+        self.config = config
+        projections = [name for name, weight in declared.items() if weight.role == "projection"]
+        patterns = (_PEFT_TARGETS.get(pattern, pattern) for pattern in config.targets)
+        targets = matching(patterns, projections, "model.lora.targets")
+        self.targets = [name for name in projections if name in targets]
+        self.block_axes: dict[str, int] = {}  # of the projections that are quantised
+        self.weights: dict[str, Weight] = {}
+        for name, weight in declared.items():
+            base = freeze(weight, dtype)
+            if config.base_bits < 16 and (axis := quantised.block_axis(weight)) is not None:
+                self.block_axes[name] = axis
+                parts = quantised.declare(base, axis, config.base_bits)
+                self.weights.update(zip(code_names(name), parts, strict=True))
+            else:
+                self.weights[name] = base
+            if name in targets:
+                parts = _declare_factors(weight, config.rank)
+                self.weights.update(zip(factor_names(name), parts, strict=True))
+
+    def matrix(self, name: str, params: Mapping[str, Any]) -> Any:
+        """What a layer is given as the declared weight of this name."""
+        base = self.base(name, params)
+        if name not in self.targets:
+            return base
+        a, b = (params[part] for part in factor_names(name))
+        is_folded = not jax.tree.leaves(a)[0].shape[-1]
+        return base if is_folded else Adapted(base, a, b, self.config.scale)
+
+    def base(self, name: str, params: Mapping[str, Any]) -> Any:
+        if name not in self.block_axes:
+            return params[name]
+        codes, scales = (params[part] for part in code_names(name))
+        return Quantised(codes, scales, self.block_axes[name])
+
+    def quantised(self, name: str, values: jax.Array) -> Params:
+        """The codes and scales for these values of a projection, or of some of its layers."""
+        matrix = Quantised.of(values, self.block_axes[name], self.config.base_bits)
+        return dict(zip(code_names(name), (matrix.codes, matrix.scales), strict=True))
+
+    def switched_off(self, params: Params) -> Params:
+        seconds = (factor_names(name)[1] for name in self.targets)
+        return params | {name: jnp.zeros_like(params[name]) for name in seconds}
+
+    def fold(self, params: Params) -> None:
+        """Adds each adapter to its projection, and leaves factors of rank 0 in its place.
+
+        It replaces one entry at a time, so that the old array can be freed. A quantised projection
+        keeps its adapter, since their sum would take 16 bits.
+        """
+        for name in self.targets:
+            matrix = self.matrix(name, params)
+            if isinstance(matrix, Adapted) and name not in self.block_axes:
+                a, b = factor_names(name)
+                params[name] = _decoded(matrix)
+                params[a], params[b] = matrix.a[..., :0], matrix.b[..., :0, :]
+
+
+_decoded = jax.jit(Adapted.decoded)
+
+
+def _declare_factors(weight: Weight, rank: int) -> tuple[Weight, Weight]:
+    """They start as PEFT's do: A as PyTorch's `Linear`, and B at zero."""
+    (*leading, inputs, outputs), axes = weight.shape, weight.axes
+    bound = 1 / math.sqrt(inputs)
+    a = dataclasses.replace(
+        weight,
+        shape=(*leading, inputs, rank),
+        axes=(*axes[:-1], None),
+        init=uniform(-bound, bound),
+        mup="input" if weight.mup_kind == "input" else "readout",
+    )
+    b = dataclasses.replace(
+        weight,
+        shape=(*leading, rank, outputs),
+        axes=(*axes[:-2], None, axes[-1]),
+        init=constant(0),
+        fan_in=rank,
+        mup="input",
+    )
+    return a, b
