@@ -74,6 +74,7 @@ class Decoder:
         partitioner, dtype = self.forward.partitioner, self.forward.mode.dtype
         weights = self.blueprint.weights
         params = {k: v.astype(dtype) if weights[k].is_castable else v for k, v in params.items()}
+        params = self.blueprint.folded(params)
         if partitioner.mesh.size == 1:
             return params
         # A pipeline holds its weights by layer.

@@ -119,11 +119,11 @@ class Blueprint:
         """Of a training step. A frozen matrix lacks one of its three products."""
         model = self._structure.unflatten(self.declared.values())
         flops = model.flops_per_token(block_size)
-        head = model.head().get_value()
+        head = "output" if "output" in self.declared else "embedding"
         for name, weight in self.declared.items():
             is_frozen = self.lora or self.weights[name].frozen
             is_dense = weight.role == "projection" and len(weight.shape) - bool(weight.layers) == 2
-            if is_frozen and (is_dense or weight is head):
+            if is_frozen and (is_dense or name == head):
                 flops -= 2 * weight.size
             if is_dense and self.lora and name in self.lora.targets:
                 flops += 6 * sum(self.weights[part].size for part in factor_names(name))
