@@ -3,11 +3,9 @@
 import contextlib
 import functools
 import glob
-import itertools
 import json
 import logging
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,8 +17,9 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from ultrajax.config.dataset_sources import HuggingFaceConfig
 from ultrajax.data import remote
 from ultrajax.data.cache import digest, remembered_digest, save
-from ultrajax.data.data_file import DataFile, format_of
-from ultrajax.data.named_splits import Splits, by_split
+from ultrajax.data.data_file import DataFile
+from ultrajax.data.hub_splits import choose_splits, patterns_of, plain_folder
+from ultrajax.data.named_splits import Splits
 from ultrajax.errors import InputError, UltrajaxError
 from ultrajax.parallel.process_group import ProcessGroup
 
@@ -30,7 +29,6 @@ Listing = dict[str, dict[str, tuple[str, int]]]  # pattern -> path -> the conten
 
 _STREAMED_FROM_BYTES = 10**9
 _SAMPLED_FROM_BYTES = 1 << 26
-_EVERYTHING = "**"
 
 
 class Repository:
@@ -50,10 +48,10 @@ class Repository:
             endpoint=endpoint, token=token, max_workers=1, skip_instance_cache=True
         )
         # One process asks for all, which also keeps them on one commit.
-        self._commit, self._listing = process_group.broadcast("listing", self._list)
-        self._entries = {k: v for found in self._listing.values() for k, v in found.items()}
+        self._commit, listing = process_group.broadcast("listing", self._list)
+        self._entries = {k: v for found in listing.values() for k, v in found.items()}
 
-        paths = self._splits()
+        paths = choose_splits(config, listing)
         size = sum(self._entries[path][1] for path in paths.train)
         large = size > _STREAMED_FROM_BYTES and config.max_records is None
         self.streaming = large if config.streaming is None else config.streaming
@@ -61,56 +59,10 @@ class Repository:
         found_validation = paths.validation and not config.validation_files
         self.has_named_splits = bool(paths.test or found_validation)
 
-    def _splits(self) -> Splits[str]:
-        """A file that is named outright is trained on. One that a search finds goes by its name."""
-        config = self._config
-        validation = [path for each in config.validation_files for path in self._matching(each)]
-        splits: Splits[str] = Splits([], [], [])
-        for pattern in config.train_files:
-            if self._matching(pattern) == [pattern]:
-                splits.train.append(pattern)
-                continue
-            found = self._searched(pattern, self._matching(pattern), validation)
-            if not found.train:  # the pattern asks for them
-                found = Splits(found.validation + found.test, [], [])
-            splits = Splits(*(a + b for a, b in zip(splits, found, strict=True)))
-        if config.auto_discover_train_files and not config.train_files:
-            paths = [p for p in self._entries if format_of(p) == config.format]
-            paths = sorted(path for path in paths if not path.lower().endswith(".md"))
-            splits = self._searched(_EVERYTHING, paths, validation)
-            usual = [path for path in splits.train if "train" in path or "/default/" in path]
-            splits = splits._replace(train=usual or splits.train)
-        if not splits.train and not config.lacks_training_files():
-            raise self._no_match(f"{config.format} file to train on, going by their names")
-        train = dict.fromkeys(splits.train)
-        validation = validation or [path for path in splits.validation if path not in train]
-        test = [path for path in splits.test if path not in train]
-        return Splits(*(list(dict.fromkeys(own)) for own in (train, validation, test)))
-
-    def _searched(self, pattern: str, paths: list[str], validation: Sequence[str]) -> Splits[str]:
-        root, held_out = _plain_folder(pattern), set(validation)
-        inside = [path.removeprefix(root) for path in paths if path not in held_out]
-        splits = by_split(inside, self._config.repo_id)
-        return Splits(*([root + path for path in own] for own in splits))
-
-    def _matching(self, pattern: str) -> list[str]:
-        if not self._listing[pattern]:
-            raise self._no_match(f"file that matches {pattern}")
-        return sorted(self._listing[pattern])
-
-    def _no_match(self, wanted: str) -> InputError:
-        seen = ", ".join(sorted(self._entries)[:8])
-        return InputError(
-            f"dataset: {self._config.repo_id} ({self._revision}) has no {wanted}. Check the subset,"
-            " or the format and train_files" + (f"; it has {seen}." if seen else ".")
-        )
-
     def _list(self) -> tuple[str, Listing]:
         """The commit and its files."""
         config = self._config
-        patterns = [*config.train_files, *config.validation_files]
-        if config.auto_discover_train_files and not config.train_files:
-            patterns.append(_EVERYTHING)
+        patterns = patterns_of(config)
         note = self._cache / "listings" / f"{digest(config.repo_id, self._revision, patterns)}.json"
         ref = self._folder / "refs" / self._revision
         commit = ref.read_text().strip() if ref.is_file() else self._revision
@@ -140,7 +92,7 @@ class Repository:
 
         listing = {pattern: listed(pattern) for pattern in patterns}
         if unmatched := [pattern for pattern in patterns if not listing[pattern]]:
-            listing[""] = listed(f"{_plain_folder(unmatched[0])}*")  # for the error to show
+            listing[""] = listed(f"{plain_folder(unmatched[0])}*")  # for the error to show
         return str(info.sha), listing
 
     def _list_snapshot(self, commit: str, pattern: str) -> dict[str, tuple[str, int]]:
@@ -203,9 +155,3 @@ def _glob(file_system: Any, root: str, pattern: str) -> dict[str, dict[str, Any]
         with contextlib.suppress(FileNotFoundError):  # `glob` would take an outage for this too
             found = {root + pattern: file_system.info(root + pattern)}
     return {k.removeprefix(root): v for k, v in found.items() if v["type"] != "directory"}
-
-
-def _plain_folder(pattern: str) -> str:
-    """The folders of a pattern before its first wildcard, with a final slash."""
-    plain = itertools.takewhile(lambda name: not glob.has_magic(name), pattern.split("/")[:-1])
-    return "".join(f"{name}/" for name in plain)

@@ -5,9 +5,10 @@ import io
 import json
 import logging
 import os
-import re
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
+
+import charset_normalizer
 
 from ultrajax.errors import InputError, failure
 
@@ -122,31 +123,27 @@ def not_text(byte: int, place: str) -> InputError:
 
 def guess_encoding(sample: bytes, name: str) -> str:
     """Of a file without a byte-order mark that begins with `sample`."""
-    if is_utf8(sample):  # charset-normalizer takes UTF-8 that is rich in symbols for Shift JIS
+    if is_utf8(sample):  # charset-normalizer takes some valid UTF-8 for a code page
         return "utf-8"
-    from charset_normalizer import from_bytes
-
     if len(sample) >= HEAD_BYTES + CHUNK_BYTES and b"\0" not in sample:
         sample = sample.rpartition(b"\n")[0] or sample  # it may end within a character
-    matches = from_bytes(sample, preemptive_behaviour=False)
-    if (best := matches.best()) is None:
+    matches = charset_normalizer.from_bytes(sample, preemptive_behaviour=False)
+    if (best := matches.best()) is None or best.encoding in ("ascii", "utf_8"):
         return json.detect_encoding(sample)
     # Latin code pages read almost alike, and Western Windows wrote most such files.
     western = [each for each in matches if "cp1252" in each.could_be_from_charset]
     is_western = any(m.chaos < 0.1 and m.coherence > best.coherence - 0.1 for m in western)
     encoding = "cp1252" if is_western and not best.multi_byte_usage else best.encoding
-    if encoding not in ("ascii", "utf_8"):
-        logger.info("Reading %s as %s. If that is wrong, set dataset.encoding.", name, encoding)
-    return "utf-8" if encoding == "ascii" else encoding
+    logger.info("Reading %s as %s. If that is wrong, set dataset.encoding.", name, encoding)
+    return encoding
 
 
 def is_utf8(sample: bytes) -> bool:
     """Also with a few damaged bytes, for which a guess would garble every other accent."""
     if 20 * (len(sample) - len(sample.translate(None, _CONTROL_BYTES))) > len(sample):
         return False  # UTF-16 of many scripts is valid UTF-8, full of control characters
-    is_whole = len(sample) < HEAD_BYTES
-    text, _ = codecs.utf_8_decode(sample, "surrogateescape", is_whole)
-    damaged = len(re.findall("[\udc80-\udcff]", text)) if undecodable(text, "", 0) else 0
+    text, _ = codecs.utf_8_decode(sample, "replace", len(sample) < HEAD_BYTES)
+    damaged = text.count("\ufffd") - sample.count("\ufffd".encode())
     return 2 * damaged <= len(text) - len(text.encode("ascii", "ignore"))
 
 
