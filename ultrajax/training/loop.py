@@ -90,7 +90,7 @@ def run_loop(
                     program = program_at(loop.step)
                     phase = program.phase_at(loop.step)
                     train_step = program.compile_step(phase)
-            with _saving_on_failure(loop, hooks, process_group):
+            with _rescuing(loop, hooks, process_group):
                 batch, position = next(batches)
                 inputs, figures = task.inputs(
                     batch, loop.state, loop.step, program.place, program.local_rows
@@ -107,7 +107,8 @@ def run_loop(
                 # Set anew for each, since a hook may have called a callback that stops the run.
                 loop.save_requested = signal is not None or callbacks.stop_requested
                 if hook.is_due(loop):
-                    _run_hook(hook, loop, hooks, process_group)
+                    with _rescuing(loop, hooks, process_group, hook), _paused(hooks):
+                        hook.run(loop)
         for hook in hooks:
             hook.finish()  # Here, where a second signal still acts.
         if signal:
@@ -116,31 +117,19 @@ def run_loop(
         raise callbacks.error
 
 
-def _run_hook(
-    hook: Hook, loop: LoopState, hooks: Sequence[Hook], process_group: ProcessGroup
-) -> None:
-    with _paused(hooks):
-        try:
-            hook.run(loop)
-        except Exception:
-            if process_group.size == 1:  # The others may not have failed, and would not join in.
-                for other in hooks:
-                    if other is not hook:
-                        other.rescue(loop)
-            raise
-
-
 @contextlib.contextmanager
-def _saving_on_failure(
-    loop: LoopState, hooks: Sequence[Hook], process_group: ProcessGroup
+def _rescuing(
+    loop: LoopState, hooks: Sequence[Hook], process_group: ProcessGroup, running: Hook | None = None
 ) -> Iterator[None]:
+    """If the block fails, every hook but the `running` one may save what there is."""
     try:
         yield
     except Exception:
-        if process_group.size == 1:  # Other processes may already have queued the next step.
+        if process_group.size == 1:  # The others may not have failed, and would not join in.
             with _paused(hooks):
                 for hook in hooks:
-                    hook.rescue(loop)
+                    if hook is not running:
+                        hook.rescue(loop)
         raise
 
 
