@@ -16,8 +16,8 @@ from tests.runs.test_trackers import offline  # noqa: F401 (a fixture, used by e
 from tests.support import logged
 from ultrajax import load_config
 from ultrajax.data import open_data
-from ultrajax.data.model_files import hub_model_file
 from ultrajax.main import main
+from ultrajax.model_files import hub_model_file
 from ultrajax.training.program import Program
 
 ROOT = Path(__file__).parents[2]

@@ -6,8 +6,9 @@ import pytest
 
 from tests.data.helpers import BYTE, spell
 from tests.data.hub_stand_in import HubStandIn, file_bytes
+from ultrajax import remote
 from ultrajax.config import load_config
-from ultrajax.data import open_data, remote
+from ultrajax.data import open_data
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,9 @@ import pytest
 
 from tests.data.helpers import BYTE, join, scored_tokens, spell, take
 from tests.data.hub_stand_in import CORPORA, RATE_LIMITS, HubStandIn, file_bytes
+from ultrajax import remote
 from ultrajax.data import hub as hub_module
-from ultrajax.data import remote, stream
+from ultrajax.data import stream
 from ultrajax.errors import InputError, UltrajaxError
 from ultrajax.parallel.process_group import ProcessGroup
 

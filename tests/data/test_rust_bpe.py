@@ -3,10 +3,10 @@ import json
 import pytest
 from etils import epath
 
-from ultrajax.data.model_files import hub_model_file
 from ultrajax.data.tokenizers import load_tokenizer
 from ultrajax.data.tokenizers.tiktoken_bpe import TiktokenTokenizer
 from ultrajax.errors import InputError
+from ultrajax.model_files import hub_model_file
 
 TEXT = "It's the theory that they, then, thought: 12345 déjà 語。\n\n  <|endoftext|>"
 

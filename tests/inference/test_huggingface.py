@@ -12,12 +12,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.support import TRANSFORMER, VOCAB, logged, text_layer, tiny_config, tiny_layer
-from ultrajax import InputError, load_config, load_run, train
-from ultrajax.data import model_files
-from ultrajax.data.model_files import ModelFiles
+from ultrajax import InputError, load_config, load_run, model_files, train
 from ultrajax.errors import UltrajaxError
 from ultrajax.inference.huggingface import export_model, import_model, weight_files
 from ultrajax.inference.huggingface.layouts import layout_for_export, layout_for_import
+from ultrajax.model_files import ModelFiles
 from ultrajax.models.blueprint import Blueprint
 
 GPT2 = TRANSFORMER | {"norm": "layer", "position": "learned", "bias": True, "activation": "gelu"}

@@ -17,11 +17,11 @@ from tests.support import (
     tiny_config,
 )
 from ultrajax import InputError, load_run, train
-from ultrajax.data.model_files import ModelFiles
 from ultrajax.inference.huggingface import export_model, import_model
 from ultrajax.inference.huggingface.layouts import layout_for_export, layout_for_import
 from ultrajax.inference.huggingface.packing import Packing
 from ultrajax.inference.huggingface.weight_files import read_weights, write_weights
+from ultrajax.model_files import ModelFiles
 from ultrajax.models.blueprint import Blueprint
 
 # Ten neurons in a head and a width of four leave a byte partly empty.

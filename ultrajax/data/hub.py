@@ -14,8 +14,8 @@ import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from ultrajax import remote
 from ultrajax.config.dataset_sources import HuggingFaceConfig
-from ultrajax.data import remote
 from ultrajax.data.cache import digest, remembered_digest, save
 from ultrajax.data.data_file import DataFile
 from ultrajax.data.hub_splits import choose_splits, patterns_of, plain_folder

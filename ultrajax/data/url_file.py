@@ -7,7 +7,7 @@ import urllib.parse
 from pathlib import Path
 from typing import Any
 
-from ultrajax.data import remote
+from ultrajax import remote
 from ultrajax.data.cache import digest, file_digest
 from ultrajax.data.data_file import DataFile, local_file, unchanged
 from ultrajax.errors import InputError, UltrajaxError

@@ -10,7 +10,6 @@ from ultrajax.config.tokenizer import CharTokenizerConfig, RustBpeConfig, Tokeni
 from ultrajax.data.cache import digest, save
 from ultrajax.data.documents import Source
 from ultrajax.data.mirror import fetch_or_make
-from ultrajax.data.model_files import ModelFiles
 from ultrajax.data.text_files import read_text
 from ultrajax.data.tokenizers import load_tokenizer
 from ultrajax.data.tokenizers.base import ROLES, Tokenizer
@@ -20,6 +19,7 @@ from ultrajax.data.tokenizers.rust_bpe import RustBpeTokenizer, fit_merges
 from ultrajax.data.tokenizers.simple import ByteTokenizer, CharTokenizer, Pretokenized
 from ultrajax.data.tokenizers.tiktoken_bpe import TiktokenTokenizer
 from ultrajax.errors import InputError, UltrajaxError
+from ultrajax.model_files import ModelFiles
 
 logger = logging.getLogger(__name__)
 

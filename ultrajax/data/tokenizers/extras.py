@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
-from ultrajax.data.model_files import CONFIG, GENERATION, SETTINGS, TEMPLATE, ModelFiles
 from ultrajax.data.text_files import read_text
+from ultrajax.model_files import CONFIG, GENERATION, SETTINGS, TEMPLATE, ModelFiles
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,9 +10,9 @@ import numpy as np
 import tokenizers
 from numpy.typing import ArrayLike
 
-from ultrajax.data.model_files import CONFIG, DEFINITION, SETTINGS, ModelFiles
 from ultrajax.data.tokenizers.base import REPLACEMENT, SpecialToken, Tokenizer
 from ultrajax.errors import InputError
+from ultrajax.model_files import CONFIG, DEFINITION, SETTINGS, ModelFiles
 
 
 class HuggingFaceTokenizer(Tokenizer):

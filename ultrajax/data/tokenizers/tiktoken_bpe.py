@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 import tiktoken
 
-from ultrajax.data.model_files import hub_model_file
 from ultrajax.data.tokenizers.base import REPLACEMENT, SpecialToken, Tokenizer, UnencodableText
 from ultrajax.errors import InputError, UltrajaxError
+from ultrajax.model_files import hub_model_file
 
 END_OF_TEXT = "<|endoftext|>"
 _GPT2_REPOSITORY = "openai-community/gpt2"

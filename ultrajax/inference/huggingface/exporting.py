@@ -4,7 +4,6 @@ import logging
 import os
 from typing import Literal
 
-from ultrajax.data.model_files import CONFIG
 from ultrajax.errors import InputError
 from ultrajax.files import new_folder
 from ultrajax.inference.huggingface.layouts import layout_for_export
@@ -15,6 +14,7 @@ from ultrajax.inference.huggingface.tokenizer_files import (
 )
 from ultrajax.inference.huggingface.weight_files import write_weights
 from ultrajax.inference.trained import load_run
+from ultrajax.model_files import CONFIG
 
 logger = logging.getLogger(__name__)
 

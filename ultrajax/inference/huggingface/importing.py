@@ -9,7 +9,6 @@ import numpy as np
 from etils import epath
 
 from ultrajax.config.loading import revised
-from ultrajax.data.model_files import CONFIG, ModelFiles
 from ultrajax.data.tokenizers import Tokenizer
 from ultrajax.errors import InputError
 from ultrajax.files import new_folder
@@ -17,6 +16,7 @@ from ultrajax.inference.huggingface.layouts import layout_for_import
 from ultrajax.inference.huggingface.packing import Packing
 from ultrajax.inference.huggingface.tokenizer_files import import_tokenizer, sampling_keys
 from ultrajax.inference.huggingface.weight_files import read_weights
+from ultrajax.model_files import CONFIG, ModelFiles
 from ultrajax.runs import layout
 from ultrajax.runs.checkpoints import Checkpoints
 from ultrajax.runs.files import absolute, write_json

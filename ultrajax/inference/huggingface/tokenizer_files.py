@@ -5,7 +5,6 @@ import logging
 from pathlib import Path
 
 from ultrajax.config.generation import GenerationConfig
-from ultrajax.data.model_files import CONFIG, DEFINITION, GENERATION, SETTINGS, TEMPLATE, ModelFiles
 from ultrajax.data.tokenizers import Tokenizer
 from ultrajax.data.tokenizers.base import ROLES
 from ultrajax.data.tokenizers.export import as_hugging_face
@@ -14,6 +13,7 @@ from ultrajax.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from ultrajax.data.tokenizers.simple import Pretokenized
 from ultrajax.errors import InputError
 from ultrajax.inference.huggingface.family import Table
+from ultrajax.model_files import CONFIG, DEFINITION, GENERATION, SETTINGS, TEMPLATE, ModelFiles
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ultrajax.data.model_files import ModelFiles
 from ultrajax.errors import InputError, UltrajaxError
 from ultrajax.inference.huggingface.family import HEAD
 from ultrajax.inference.huggingface.tensors import Tensor
+from ultrajax.model_files import ModelFiles
 from ultrajax.models.weights import Weight
 
 SHARD_BYTES = 5 * 10**9

@@ -5,9 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ultrajax.data import remote
-from ultrajax.data.text_files import read_text
-from ultrajax.errors import InputError
+from ultrajax import remote
+from ultrajax.errors import InputError, failure
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 DEFINITION, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
@@ -35,9 +34,13 @@ class ModelFiles:
         if path is None:
             return {}
         try:
-            content = json.loads(read_text(path))
+            content = json.loads(path.read_bytes())
         except json.JSONDecodeError as error:
             raise InputError(f"{path}, line {error.lineno}: not JSON ({error.msg}).") from error
+        except UnicodeDecodeError as error:
+            raise InputError(f"{path} is not JSON: {error}.") from error
+        except OSError as error:
+            raise failure(f"Cannot read {path}: {error.strerror}.", error) from error
         if not isinstance(content, dict):
             raise InputError(f"{path} does not hold a JSON object.")
         return content
