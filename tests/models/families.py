@@ -24,6 +24,10 @@ MAMBA1 = _MAMBA | {"sequence_kernel": "mamba1_selective_scan", "mamba": {"d_stat
 MAMBA2 = _MAMBA | {"sequence_kernel": "mamba2_state_space_duality", "mamba": _HEADS}
 MAMBA3 = _MAMBA | {"sequence_kernel": "mamba3_state_space_duality", "mamba": _HEADS}
 HYBRID = MAMBA2 | {"attention_layers": [1], "n_head": 2, "intermediate_size": 12}
+DELTA = TRANSFORMER | {
+    "layers": [{"mixer": "gated_delta"}, {}],
+    "gated_delta": {"key_heads": 2, "value_heads": 4, "key_dim": 6, "value_dim": 4},
+}
 DRE = TRANSFORMER | {"dre": {"enabled": True, "burst": 1}}
 MOE = TRANSFORMER | {"moe": {"enabled": True, "num_experts": 4, "shared_intermediate_size": 8}}
 _SIGMOID = {"scoring": "sigmoid", "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}

@@ -12,6 +12,7 @@ from etils import epath
 from tests.models.dragon_options import COMBINED, OPTIONS
 from tests.models.families import (
     BALANCED,
+    DELTA,
     DRAGON,
     DRE,
     DRE_MOE,
@@ -48,6 +49,7 @@ MODELS = {
     "mamba2": MAMBA2,
     "mamba3": MAMBA3,
     "hybrid": HYBRID,
+    "gated_delta": DELTA,
     "dragon": DRAGON,
     "dragon_pope": DRAGON | {"rotary_embedding": "pope", "normalization": {"kind": "derf"}},
     "dragon_alibi": DRAGON | {"rotary_embedding": "alibi", "normalization": {"affine": True}},
@@ -57,7 +59,7 @@ MODELS = {
 
 # Variants whose parts the other models cover, which the default suite leaves out.
 SLOW = {"dre", "dre_moe", "mamba2", "dragon_pope", "dragon_alibi", "dragon_mamba"}
-SLOW |= {"pattern", "mamba_pattern", "balanced_moe"}
+SLOW |= {"pattern", "mamba_pattern", "gated_delta", "balanced_moe"}
 SLOW |= {f"dragon_{name}" for name in OPTIONS}
 
 

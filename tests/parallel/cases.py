@@ -29,6 +29,11 @@ MODELS = {
         "sequence_kernel": "mamba3_state_space_duality",
         "mamba": _MIXER | {"ngroups": 2},
     },
+    "gated_delta": {
+        **_TRANSFORMER,
+        "layers": [{"mixer": "gated_delta"}, {}],
+        "gated_delta": {"key_heads": 2, "value_heads": 4, "key_dim": 6, "value_dim": 4},
+    },
     "hybrid": {
         "architecture": "mamba",
         **_SHARED,

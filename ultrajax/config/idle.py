@@ -25,6 +25,7 @@ from ultrajax.config.architecture import ArchitectureConfig
 from ultrajax.config.base import Section
 from ultrajax.config.mamba import MambaConfig
 from ultrajax.config.mamba_mixer import LINEAR_ATTENTION, MAMBA1, MAMBA2, MAMBA3, OWN_KEYS
+from ultrajax.config.model import has_mixer
 from ultrajax.config.root import Config
 from ultrajax.config.rope import SCALING_KEYS, RopeScalingConfig
 from ultrajax.config.switched import Switched
@@ -60,6 +61,7 @@ def _of_other_mixers(model: Any) -> Iterable[str]:
 def _of_transformer_layers(_: Section) -> Iterable[str]:
     shared = {"n_layer", "n_embd", "dropout", "norm_eps", "tie_word_embeddings", "layers"}
     shared |= {"norm_placement", "embedding_scale", "residual_scale", "logit_divisor", "logit_cap"}
+    shared.add("gated_delta")
     return TransformerConfig.model_fields.keys() - ArchitectureConfig.model_fields.keys() - shared
 
 
@@ -117,7 +119,10 @@ NEVER_USED: dict[type[Section], str] = {
 _MIXER = [
     Idle("kernels.selective_scan", lambda m: m.memory_system != MAMBA1),
     Idle("kernels.ssd", lambda m: m.memory_system not in (MAMBA2, MAMBA3)),
-    Idle("kernels.causal_conv", lambda m: m.memory_system not in (MAMBA1, MAMBA2)),
+    Idle(
+        "kernels.causal_conv",
+        lambda m: m.memory_system not in (MAMBA1, MAMBA2) and not has_mixer(m, "gated_delta"),
+    ),
     Idle("mamba", lambda m: m.memory_system == LINEAR_ATTENTION),
     Idle("mamba.mimo_rank"),
     Idle("mamba.expand", lambda m: m.mamba.d_inner),
@@ -209,9 +214,16 @@ IDLE: dict[type[Section], list[Idle]] = {
         Idle(
             "kernels.swiglu", lambda m: m.activation != "swiglu" or m.bias or _only_experts(m.moe)
         ),
+        Idle("kernels.selective_scan kernels.ssd", lambda m: m.architecture == "transformer"),
         Idle(
-            "kernels.selective_scan kernels.ssd kernels.causal_conv",
-            lambda m: m.architecture == "transformer",
+            "kernels.causal_conv",
+            lambda m: m.architecture == "transformer" and not has_mixer(m, "gated_delta"),
+        ),
+        Idle("gated_delta kernels.gated_delta", lambda m: not has_mixer(m, "gated_delta")),
+        Idle(
+            "n_head n_kv_head head_dim rope_theta rope_scaling rope_fraction qkv_bias qk_norm "
+            "attention_gate attention_scale attention_dropout sliding_window kernels.attention",
+            lambda m: not has_mixer(m, "attention"),
         ),
         Idle("rope_theta rope_scaling rope_fraction", lambda m: m.position != "rope"),
     ],
@@ -235,6 +247,7 @@ IDLE: dict[type[Section], list[Idle]] = {
     dragon.DragonConfig: [
         *_MIXER,
         Idle("kernels.attention kernels.swiglu kernels.mlp kernels.experts kernels.rms_norm"),
+        Idle("kernels.gated_delta"),
         Idle(
             "block_size rotary_embedding alibi_slopes rho.precision rho.compression "
             "rho.stats_monitoring",

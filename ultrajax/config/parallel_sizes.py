@@ -48,6 +48,9 @@ def tensor_splits(model: ModelConfig, parts: int, partition: str) -> list[Split]
             size //= model.mamba.headdim
             origin += f" over model.mamba.headdim = {model.mamba.headdim}"
             splits.append(Split("inner", size, f"the {size} heads ({origin})"))
+    if has_mixer(model, "gated_delta"):
+        heads = model.gated_delta.key_heads
+        splits.append(Split("inner", heads, f"model.gated_delta.key_heads = {heads}"))
     sizes = {}
     if has_mixer(model, "attention"):
         sizes["heads"] = "n_head"

@@ -7,6 +7,7 @@ from pydantic import Field, JsonValue, PositiveFloat, PositiveInt
 
 from ultrajax.config.architecture import ArchitectureConfig
 from ultrajax.config.base import Section, Span
+from ultrajax.config.gated_delta import GatedDeltaConfig
 from ultrajax.config.rope import RopeScalingConfig
 from ultrajax.config.routing import DreConfig, MoeConfig
 from ultrajax.config.training import TrainingConfig
@@ -16,7 +17,7 @@ class LayerConfig(Section):
     """What sets a layer apart. An unset key follows the model's own."""
 
     mixer: str | None = Field(default=None, pattern=r"^[A-Za-z][A-Za-z0-9_]*$")
-    """`attention`, `mamba` (in a Mamba model), `none`, or a registered plug-in's name."""
+    """`attention`, `gated_delta`, `mamba` (in a Mamba model), `none`, or a plug-in's name."""
     options: dict[str, JsonValue] = {}  # noqa: RUF012
     """A plug-in's keyword arguments."""
     feed_forward: bool | None = None
@@ -31,7 +32,7 @@ class LayerConfig(Section):
 
     @property
     def is_plugin(self) -> bool:
-        return self.mixer not in (None, "attention", "mamba", "none")
+        return self.mixer not in (None, "attention", "gated_delta", "mamba", "none")
 
 
 class TransformerConfig(ArchitectureConfig):
@@ -97,6 +98,8 @@ class TransformerConfig(ArchitectureConfig):
     """A token attends to this many tokens at most, itself included."""
     layers: tuple[LayerConfig, ...] = ()
     """A pattern of layers that differ, repeated from the bottom up to `n_layer`."""
+    gated_delta: GatedDeltaConfig = GatedDeltaConfig()
+    """The mixer of the layers whose `mixer` is `gated_delta`."""
     dre: DreConfig = DreConfig()
     """Lets tokens skip blocks."""
     moe: MoeConfig = MoeConfig()

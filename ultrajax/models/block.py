@@ -11,10 +11,19 @@ from ultrajax import registry
 from ultrajax.errors import InputError
 from ultrajax.models.base import Layer
 from ultrajax.models.context import Aux, Context
+from ultrajax.models.gated_delta import GatedDelta
 from ultrajax.models.mamba.build import build_mamba
 from ultrajax.models.mixer import Mixer
 from ultrajax.models.norm import Norm, add_residual, scaled
-from ultrajax.models.spec import AttentionSpec, ExpertsSpec, LayerSpec, MambaSpec, PluginSpec
+from ultrajax.models.spec import (
+    AttentionSpec,
+    ExpertsSpec,
+    GatedDeltaSpec,
+    LayerSpec,
+    MambaSpec,
+    MixerSpec,
+    PluginSpec,
+)
 from ultrajax.models.transformer.attention import Attention
 from ultrajax.models.transformer.experts import Experts
 from ultrajax.models.transformer.feed_forward import FeedForward
@@ -22,6 +31,7 @@ from ultrajax.models.transformer.routed import RoutedBlock
 
 registry.register("mixer", AttentionSpec.name)(Attention)
 registry.register("mixer", MambaSpec.name)(build_mamba)
+registry.register("mixer", GatedDeltaSpec.name)(GatedDelta)
 
 
 def build_layer(width: int, spec: LayerSpec) -> Layer:
@@ -89,7 +99,7 @@ def _branch_input(x: jax.Array, norm: Norm | None) -> tuple[jax.Array, jax.Array
     return norm.with_residual(x) if norm else (x, x)
 
 
-def _build_mixer(width: int, spec: AttentionSpec | MambaSpec | PluginSpec) -> Mixer:
+def _build_mixer(width: int, spec: MixerSpec) -> Mixer:
     build = registry.lookup("mixer", spec.name)
     if not isinstance(spec, PluginSpec):
         return build(width, spec)

@@ -13,8 +13,10 @@ from ultrajax.models.spec import (
     AttentionSpec,
     ExpertsSpec,
     FeedForwardSpec,
+    GatedDeltaSpec,
     LayerSpec,
     MambaSpec,
+    MixerSpec,
     ModelSpec,
     NormSpec,
     PluginSpec,
@@ -82,9 +84,7 @@ def _stack_name(config: TransformerConfig, layer: LayerConfig, has_experts: bool
     return "_".join(parts)
 
 
-def _mixer(
-    config: TransformerConfig, layer: LayerConfig
-) -> AttentionSpec | MambaSpec | PluginSpec | None:
+def _mixer(config: TransformerConfig, layer: LayerConfig) -> MixerSpec | None:
     if layer.is_plugin:
         return PluginSpec(str(layer.mixer), json.dumps(layer.options, sort_keys=True))
     if layer.mixer == "none":
@@ -92,6 +92,9 @@ def _mixer(
     if layer.mixer == "mamba":
         assert isinstance(config, MambaConfig)
         return mamba_spec(config)
+    if layer.mixer == "gated_delta":
+        backends = config.backend("gated_delta"), config.backend("causal_conv")
+        return GatedDeltaSpec(config.gated_delta, config.norm_eps, *backends)
     scaling = config.rope_scaling if layer.scale_rope else None
     rotary = RotarySpec(layer.rope_theta or config.rope_theta, config.rotated_width, scaling)
     return AttentionSpec(

@@ -7,6 +7,7 @@ is a choice of specs, and the modules know no family. A `backend` is one of the 
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ultrajax.config.gated_delta import GatedDeltaConfig
 from ultrajax.config.mamba_mixer import MemorySystem, MixerConfig
 from ultrajax.config.rope import RopeScalingConfig
 from ultrajax.config.routing import DreConfig, MoeConfig
@@ -58,11 +59,24 @@ class MambaSpec:
 
 
 @dataclass(frozen=True)
+class GatedDeltaSpec:
+    name: ClassVar[str] = "gated_delta"
+
+    config: GatedDeltaConfig
+    norm_eps: float
+    backend: str = "auto"
+    conv_backend: str = "auto"
+
+
+@dataclass(frozen=True)
 class PluginSpec:
     """A mixer from the registry."""
 
     name: str
     options: str  # its constructor's keyword arguments as JSON, since a spec must be hashable
+
+
+MixerSpec = AttentionSpec | MambaSpec | GatedDeltaSpec | PluginSpec
 
 
 @dataclass(frozen=True)
@@ -98,7 +112,7 @@ class LayerSpec:
     stack: str
     """Layers of one name are stored together, as `blocks.<stack>.*`, so their weights must have
     the same shapes. They may differ in all else, such as the window."""
-    mixer: AttentionSpec | MambaSpec | PluginSpec | None
+    mixer: MixerSpec | None
     feed_forward: FeedForwardSpec | ExpertsSpec | None
     norm: NormSpec
     dropout: float = 0.0

@@ -99,14 +99,14 @@ def _any_width(x: Operands) -> Result:
 @jax.custom_vjp
 @jax.jit  # layers share one trace, here and below
 def _recurrence(x: Operands) -> Result:
-    result = sweep(_with_state(_inputs(x), x.state), reverse=False, keep_states=False)
+    result = sweep(with_state(_inputs(x), x.state), reverse=False, keep_states=False)
     return result["out"], result.get("state")
 
 
 @jax.jit
 def _forward(x: Operands) -> tuple[Result, tuple[Arrays, jax.Array, jax.Array]]:
     inputs = _inputs(x)
-    result = sweep(_with_state(inputs, x.state), reverse=False, keep_states=True)
+    result = sweep(with_state(inputs, x.state), reverse=False, keep_states=True)
     return (result["out"], result.get("state")), (inputs, result["states"], result["own"])
 
 
@@ -114,20 +114,20 @@ def _forward(x: Operands) -> tuple[Result, tuple[Arrays, jax.Array, jax.Array]]:
 def _backward(saved: tuple[Arrays, jax.Array, jax.Array], cotangents: Result) -> tuple[Operands]:
     (inputs, states, own_scores), (d_out, d_last) = saved, cotangents
     mirrored = inputs | {"v": d_out, "k": inputs["q"], "q": inputs["k"]}
-    swept = sweep(_with_state(mirrored, d_last), reverse=True, keep_states=True)
+    swept = sweep(with_state(mirrored, d_last), reverse=True, keep_states=True)
     d = gradients(inputs | {"d_out": d_out, "states": states, "d_states": swept["states"]})
 
     weight, own = (inputs["scalars"][..., row, :] for row in (gpu_tiles.WEIGHT, gpu_tiles.OWN))
     key_share = d["k_share"].sum(0)
-    d_log_decay = _running_sum(d["q_share"].sum(0) - key_share, reverse=True)
+    d_log_decay = running_sum(d["q_share"].sum(0) - key_share, reverse=True)
     d_log_decay += d["tails"].sum((0, -1))[..., None]
     d_weight = (key_share - _rounded(own * d["direct"]) * own_scores) / weight
-    d_scalars = map(_by_token, (d_log_decay, d_weight, d["direct"] * own_scores))
+    d_scalars = map(by_token, (d_log_decay, d_weight, d["direct"] * own_scores))
     d_skip, d_turn = d["direct"].sum((0, 1, 3)), None
     if "rate" in d:
         d_bias = jnp.stack([d[name].sum((1, 2)) for name in ("k_bias", "q_bias")])
         d_bias = d_bias.transpose(2, 0, 1, 3).reshape(inputs["bias"].shape)
-        d_turn = Turn(_by_token(d["step"].sum(0)), d["rate"].sum(1), d_bias)
+        d_turn = Turn(by_token(d["step"].sum(0)), d["rate"].sum(1), d_bias)
     d_sequences = swept["out"], d["k"], d["q"], *d_scalars
     return (Operands._make((*d_sequences, d_skip, swept.get("state"), d_turn)),)
 
@@ -138,11 +138,11 @@ _recurrence.defvjp(_forward, _backward)
 def _inputs(x: Operands) -> Arrays:
     """What every kernel reads."""
     inputs = {"v": x.v, "k": x.write, "q": x.read, "skip": x.skip}
-    sums = _running_sum(_by_chunk(x.log_decay * math.log2(math.e)))
+    sums = running_sum(by_chunk(x.log_decay * math.log2(math.e)))
     weight = jnp.where(abs(x.weight) < _LEAST_WEIGHT, _LEAST_WEIGHT, x.weight)
-    scalars = [sums, _by_chunk(weight), _by_chunk(x.own)]
+    scalars = [sums, by_chunk(weight), by_chunk(x.own)]
     if x.turn:
-        scalars.append(_by_chunk(x.turn.step))
+        scalars.append(by_chunk(x.turn.step))
         inputs["total"] = trapezoid.chunk_angles(x.turn.step, x.turn.rate, CHUNK)
         inputs |= {"rate": _two_parts(x.turn.rate), "bias": x.turn.bias}
     return inputs | {"scalars": jnp.stack(scalars, axis=3)}
@@ -161,18 +161,18 @@ def _rounded(x: jax.Array) -> jax.Array:
     return jax.lax.reduce_precision(x, 8, 7)
 
 
-def _with_state(inputs: Arrays, state: jax.Array | None) -> Arrays:
+def with_state(inputs: Arrays, state: jax.Array | None) -> Arrays:
     return inputs if state is None else inputs | {"state": state}
 
 
-def _running_sum(x: jax.Array, reverse: bool = False) -> jax.Array:
+def running_sum(x: jax.Array, reverse: bool = False) -> jax.Array:
     return jax.lax.cumsum(x, x.ndim - 1, reverse)
 
 
-def _by_chunk(x: jax.Array) -> jax.Array:
+def by_chunk(x: jax.Array) -> jax.Array:
     """[B, T, J] -> [B, chunks, J, CHUNK]."""
     return trapezoid.in_chunks(x, CHUNK).swapaxes(2, 3)
 
 
-def _by_token(x: jax.Array) -> jax.Array:
+def by_token(x: jax.Array) -> jax.Array:
     return x.swapaxes(2, 3).reshape(len(x), -1, x.shape[2])

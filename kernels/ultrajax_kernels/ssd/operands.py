@@ -48,6 +48,12 @@ class Operands(NamedTuple):
 Recurrence = Callable[[Operands], tuple[jax.Array, jax.Array | None]]
 
 
+def forgetting(log_decay: jax.Array, starts: jax.Array | None) -> jax.Array:
+    """Log decays [B, T, J] that are fit for running sums, and that empty the state at `starts`."""
+    log_decay = jnp.maximum(log_decay, LEAST_LOG_DECAY)
+    return log_decay if starts is None else jnp.where(starts[..., None], _FORGET, log_decay)
+
+
 def run(recurrence: Recurrence, call: Call, chunk: int) -> tuple[jax.Array, State | None]:
     """Computes `call` with `recurrence`, which returns o, and the last h if it got a first."""
     tokens, size = call.write.shape[1], call.write.shape[3]
@@ -64,9 +70,7 @@ def run(recurrence: Recurrence, call: Call, chunk: int) -> tuple[jax.Array, Stat
     def columns(x: jax.Array) -> jax.Array:
         return regroup(pad(x, -1, BLOCK), (PAIRS, 2))
 
-    log_decay = jnp.maximum(call.log_decay, LEAST_LOG_DECAY)
-    if call.starts is not None:
-        log_decay = jnp.where(call.starts[..., None], _FORGET, log_decay)
+    log_decay = forgetting(call.log_decay, call.starts)
     weight, own = trapezoid.weights(call)
     skip = jnp.zeros_like(own[0, 0]) if call.skip is None else call.skip
     turn = None

@@ -1,4 +1,4 @@
-"""The short causal convolution of Mamba-1 and -2, with its SiLU.
+"""The short causal convolution of Mamba-1, Mamba-2 and Gated DeltaNet, with its SiLU.
 
 Shapes: B rows, T tokens, C channels, K taps.
 """
@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ultrajax.models.initializers import uniform
-from ultrajax.models.spec import MambaSpec
+from ultrajax.models.spec import GatedDeltaSpec, MambaSpec
 from ultrajax.models.weights import weight
 from ultrajax_kernels.causal_conv import causal_conv
 
 
 class Convolution(nnx.Module):
-    def __init__(self, spec: MambaSpec, channels: int, axis: str | None) -> None:
+    def __init__(self, spec: MambaSpec | GatedDeltaSpec, channels: int, axis: str | None) -> None:
         config, self.backend = spec.config, spec.conv_backend
         self.taps, self.channels, self.axis = config.d_conv, channels, axis
         init = uniform(-1 / math.sqrt(self.taps), 1 / math.sqrt(self.taps))

@@ -48,14 +48,7 @@ class MambaMixer(Mixer):
         return weight((size,), (self.axis,), init or constant(1), role, group="mamba")
 
     def initial_step_bias(self) -> Initializer:
-        config = self.config
-        log_steps = uniform(math.log(config.dt_min), math.log(config.dt_max))
-
-        def draw(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-            steps = jnp.maximum(jnp.exp(log_steps(key, shape)), config.dt_init_floor)
-            return steps + jnp.log(-jnp.expm1(-steps))  # the inverse of softplus
-
-        return draw
+        return inverse_steps(self.config.dt_min, self.config.dt_max, self.config.dt_init_floor)
 
     def all_reduce(self, x: jax.Array, mode: Mode) -> jax.Array:
         """Completes a sum over the inner channels."""
@@ -96,6 +89,17 @@ class MultiHeadMixer(MambaMixer):
         x = unflatten(x, self.config.d_state)
         groups = self.local_groups(mode)
         return x if groups is None else x[:, :, groups]
+
+
+def inverse_steps(least: float, most: float, floor: float = 0) -> Initializer:
+    """Biases whose softplus is log-uniform from `least` to `most`, and at least `floor`."""
+    log_steps = uniform(math.log(least), math.log(most))
+
+    def draw(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        steps = jnp.maximum(jnp.exp(log_steps(key, shape)), floor)
+        return steps + jnp.log(-jnp.expm1(-steps))  # the inverse of softplus
+
+    return draw
 
 
 def readout(linear: Linear) -> Linear:
