@@ -26,7 +26,7 @@ def with_inherited(table: Table, *, always: bool = False) -> Table:
         return table
     info, config = (parse_json(read_text(run / name), str(run / name)) for name in RUN_FILES)
     if not isinstance(info, dict) or not (
-        always or "imported_from" in info or "model" not in table
+        always or "imported_from" in info or not _describes_model(table)
     ):
         return table
     match as_table(config, [], str(run)):
@@ -49,6 +49,12 @@ def run_around(folder: str) -> Any:
     )
     nearest = (path, path.parent, path.parent.parent)  # the run, checkpoint/, or checkpoint/7
     return next((run for run in nearest if all((run / name).exists() for name in RUN_FILES)), None)
+
+
+def _describes_model(table: Table) -> bool:
+    """A table of adapters alone does not."""
+    model = table.get("model")
+    return "model" in table and not (isinstance(model, dict) and model.keys() == {"lora"})
 
 
 def _names_tokenizer(table: Table) -> bool:

@@ -57,14 +57,17 @@ def restore_params(
     if partitioner.mesh.size > 1:
         specs = partitioner.specs
         like = {k: v.update(sharding=partitioner.sharding(specs[k])) for k, v in like.items()}
-    if ema and not any(name.startswith(AVERAGE) for name in stored_shapes(checkpoint)):
+    averaged = {name for name in stored_shapes(checkpoint) if ema and name.startswith(AVERAGE)}
+    if ema and not averaged:
         raise InputError(
             f"Step {checkpoint.step} of {checkpoint.run} has no moving average of its weights: it "
             "was trained without training.ema_decay."
         )
-    prefix = f"{AVERAGE}params/" if ema else "params/"
-    arrays = restore(checkpoint, {prefix + name: shape for name, shape in like.items()})
-    return {name: arrays[prefix + name] for name in like}
+    # A frozen weight has no average of its own.
+    places = {name: f"params/{name}" for name in like}
+    places |= {name: AVERAGE + own for name, own in places.items() if AVERAGE + own in averaged}
+    arrays = restore(checkpoint, {places[name]: shape for name, shape in like.items()})
+    return {name: arrays[places[name]] for name in like}
 
 
 def _shapes(blueprint: Blueprint, dtype: jnp.dtype) -> dict[str, jax.ShapeDtypeStruct]:

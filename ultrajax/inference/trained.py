@@ -281,6 +281,8 @@ def load_run(
         partitioner = partitioner_for(blueprint, dtype, devices)
         tokenizer = load_tokenizer(tokenizer_dir(checkpoint.run))
         params = restore_params(checkpoint, partitioner, dtype, ema)
+        if blueprint.lora:
+            blueprint.lora.fold(params)
         return TrainedModel(config, tokenizer, blueprint, params, checkpoint.step, partitioner)
 
     return read_checkpoint(read, run, step)

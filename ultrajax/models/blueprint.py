@@ -74,10 +74,7 @@ class Blueprint:
         return sum(one.size * one.dtype.itemsize for one in self.weights.values() if one.frozen)
 
     def shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return {
-            name: jax.ShapeDtypeStruct(weight.stored_shape, weight.dtype)
-            for name, weight in self.weights.items()
-        }
+        return {name: weight.stored_like for name, weight in self.weights.items()}
 
     def init(self, seed: jax.Array) -> Params:
         """seed: uint32[2]. A weight draws from it and its own name, so options disturb no other."""

@@ -53,7 +53,7 @@ class Adapted(EncodedMatrix):
         base = self.base.decoded() if isinstance(self.base, Quantised) else self.base
         # As a batch of products, which recomputation does not take for an activation to keep.
         a, b = (one.astype(base.dtype).reshape(-1, *one.shape[-2:]) for one in self.factors())
-        change = jax.lax.batch_matmul(a, b).reshape(base.shape)
+        change = jax.lax.batch_matmul(a, b, precision="highest").reshape(base.shape)
         return _dithered_sum(base, change) if base.dtype == jnp.bfloat16 else base + change
 
 
@@ -93,7 +93,7 @@ class Lora:
 
     def __init__(self, config: LoraConfig, declared: Mapping[str, Weight], dtype: jnp.dtype):
         """Frozen matrices are held in `dtype`."""
-        self.config = config
+        self.config, self.declared = config, declared
         projections = [name for name, weight in declared.items() if weight.role == "projection"]
         patterns = (_PEFT_TARGETS.get(pattern, pattern) for pattern in config.targets)
         targets = matching(patterns, projections, "model.lora.targets")
@@ -112,6 +112,13 @@ class Lora:
                 parts = _declare_factors(weight, config.rank)
                 self.weights.update(zip(factor_names(name), parts, strict=True))
 
+    def base_parts(self, name: str) -> list[str]:
+        """The names of the arrays that hold a declared weight, without its adapter."""
+        return [*code_names(name)] if name in self.block_axes else [name]
+
+    def parts(self, name: str) -> list[str]:
+        return [*self.base_parts(name), *(factor_names(name) if name in self.targets else ())]
+
     def matrix(self, name: str, params: Mapping[str, Any]) -> Any:
         """What a layer is given as the declared weight of this name."""
         base = self.base(name, params)
@@ -129,7 +136,7 @@ class Lora:
 
     def quantised(self, name: str, values: jax.Array) -> Params:
         """The codes and scales for these values of a projection, or of some of its layers."""
-        matrix = Quantised.of(values, self.block_axes[name], self.config.base_bits)
+        matrix = _quantised(values, self.block_axes[name], self.config.base_bits)
         return dict(zip(code_names(name), (matrix.codes, matrix.scales), strict=True))
 
     def switched_off(self, params: Params) -> Params:
@@ -151,6 +158,7 @@ class Lora:
 
 
 _decoded = jax.jit(Adapted.decoded)
+_quantised = jax.jit(Quantised.of, static_argnums=(1, 2))
 
 
 def _declare_factors(weight: Weight, rank: int) -> tuple[Weight, Weight]:

@@ -103,6 +103,10 @@ class Weight:
         )
 
     @property
+    def stored_like(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.stored_shape, self.dtype)
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 

@@ -20,7 +20,7 @@ from etils import epath
 from ultrajax import buckets
 from ultrajax.errors import InputError, UltrajaxError
 from ultrajax.parallel.process_group import SINGLE_PROCESS, PeerFailed, ProcessGroup
-from ultrajax.runs import retention
+from ultrajax.runs import layout, retention
 from ultrajax.runs.arrays import plainly_named, readable, require_openable
 from ultrajax.runs.checksums import sync_and_checksum
 from ultrajax.runs.lookup import CheckpointRef
@@ -111,6 +111,13 @@ class Checkpoints:
         manifest = Manifest(int(step), record, shapes, files={})
         self._pending = self._thread.submit(self._finish, path, folder, manifest)
 
+    def save_frozen(self, arrays: Mapping[str, jax.Array]) -> None:
+        """Once, before the run's first checkpoint. Returns when they are durable."""
+        folder = self._folder.parent / layout.FROZEN
+        own = Checkpoints(folder, 1, self._process_group, self._confirm_lock)
+        with contextlib.closing(own):
+            own.save(0, arrays, meta={})
+
     def check(self) -> None:
         """Raises UltrajaxError if the background save has failed. Never blocks."""
         if self._pending is not None and self._pending.done():
@@ -183,6 +190,15 @@ class Checkpoints:
 
 
 def stored_shapes(ref: CheckpointRef) -> dict[str, jax.ShapeDtypeStruct]:
+    """Of its arrays, and of the run's frozen weights."""
+    return {name: like for part in _parts(ref) for name, like in _own_shapes(part).items()}
+
+
+def _parts(ref: CheckpointRef) -> list[CheckpointRef]:
+    return [ref, ref.frozen] if ref.frozen else [ref]
+
+
+def _own_shapes(ref: CheckpointRef) -> dict[str, jax.ShapeDtypeStruct]:
     import jax
     import jax.numpy as jnp
 
@@ -193,14 +209,19 @@ def stored_shapes(ref: CheckpointRef) -> dict[str, jax.ShapeDtypeStruct]:
 
 
 def restore(
-    ref: CheckpointRef, like: Mapping[str, jax.ShapeDtypeStruct], optional: Collection[str] = ()
+    ref: CheckpointRef,
+    like: Mapping[str, jax.ShapeDtypeStruct],
+    optional: Collection[str] = (),
+    on_host: bool = False,
 ) -> dict[str, jax.Array]:
     """Reads the arrays named in `like`, in its dtypes and onto its shardings.
 
-    A name in `optional` that the checkpoint lacks is left out of the result.
+    A name in `optional` that the checkpoint lacks is left out of the result. `on_host` gives
+    whole NumPy arrays.
     """
     import jax
     import jax.numpy as jnp
+    import numpy as np
     import orbax.checkpoint as ocp
 
     stored = stored_shapes(ref)
@@ -208,7 +229,9 @@ def restore(
     _require_shapes(ref, wanted, stored)
     default = jnp.zeros(()).sharding if any(w.sharding is None for w in wanted.values()) else None
     arguments = {
-        name: ocp.ArrayRestoreArgs(
+        name: ocp.RestoreArgs(np.ndarray, want.dtype)
+        if on_host
+        else ocp.ArrayRestoreArgs(
             restore_type=jax.Array,
             sharding=want.sharding or default,
             global_shape=want.shape,
@@ -218,10 +241,11 @@ def restore(
         if want.size
     }
     arrays = {}
-    if arguments:
-        item = {name: wanted[name] for name in arguments}
-        request = ocp.args.PyTreeRestore(item, restore_args=arguments, partial_restore=True)
-        arrays = _read(ref, request)
+    for part in _parts(ref):
+        if own := {name: arguments[name] for name in _own_shapes(part) if name in arguments}:
+            item = {name: wanted[name] for name in own}
+            request = ocp.args.PyTreeRestore(item, restore_args=own, partial_restore=True)
+            arrays |= _read(part, request)
     return {
         name: arrays[name] if want.size else jnp.zeros(want.shape, want.dtype, device=want.sharding)
         for name, want in wanted.items()

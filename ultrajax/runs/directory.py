@@ -155,6 +155,8 @@ class _OwnedRun(RunDirectory):
         first_step = 0 if resumed_step is None else resumed_step + 1
         folder, keep = self.path / layout.CHECKPOINTS, config.training.keep_checkpoints
         retention.rewind(folder, resumed_step)
+        if resumed_step is None:  # An earlier launch may have ended before its first checkpoint.
+            remove(self.path / layout.FROZEN)
         self.checkpoints = Checkpoints(
             folder, keep, process_group, self._lock.confirm, self._persist_logs
         )

@@ -15,6 +15,7 @@ CONFIG = "config.json"
 INFO = "run.json"
 TOKENIZER = "tokenizer"
 CHECKPOINTS = "checkpoint"
+FROZEN = "frozen"  # A checkpoint folder with one step, 0, of the weights that never change.
 METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
 LOG = "training.log"

@@ -42,6 +42,13 @@ class CheckpointRef:
     def run(self) -> epath.Path:
         return self.path.parent.parent
 
+    @property
+    def frozen(self) -> "CheckpointRef | None":
+        """Where the run's frozen weights are, if it has any: its checkpoints leave them out."""
+        if not self.meta.get("omits_frozen"):
+            return None
+        return CheckpointRef(self.run / layout.FROZEN / "0", 0, {})
+
 
 def find_checkpoint(
     path: epath.PathLike,
@@ -124,7 +131,16 @@ def _is_checkpoint(path: epath.Path) -> bool:
 def _verified(path: epath.Path, locks: contextlib.ExitStack) -> CheckpointRef:
     locks.enter_context(in_use(path))
     manifest = verify(path)
-    return CheckpointRef(path, manifest.step, manifest.meta)
+    checkpoint = CheckpointRef(path, manifest.step, manifest.meta)
+    if frozen := checkpoint.frozen:
+        try:
+            verify(frozen.path)
+        except (DamagedCheckpointError, RemovedCheckpointError) as error:
+            # No other step can stand in, so none is to be passed over.
+            cause = error if isinstance(error, InputError) else f"{frozen.path} is missing."
+            message = f"Every checkpoint of {checkpoint.run} needs its frozen weights. {cause}"
+            raise InputError(message) from error
+    return checkpoint
 
 
 def _first_intact(

@@ -98,6 +98,8 @@ class Save(Hook):
         self._program, self._run = program, run
         self._validation, self._callbacks = validation, callbacks
         self._saved_step, self._saved_at = 0, 0.0
+        weights = program.blueprint.weights
+        self._frozen = {f"params/{name}" for name, weight in weights.items() if weight.frozen}
 
     def compile(self, params: Params) -> None:
         """These would otherwise hold up the first save."""
@@ -105,6 +107,10 @@ class Save(Hook):
         _are_finite.lower(params).compile()
 
     def start(self, loop: LoopState) -> None:
+        launch = self._run.launch
+        if self._frozen and (launch.resume is None or launch.branches):
+            arrays = to_arrays(loop.state)
+            self._run.checkpoints.save_frozen({name: arrays[name] for name in sorted(self._frozen)})
         self._saved_step, self._saved_at = loop.step, time.monotonic()
 
     def requests_save(self) -> bool:
@@ -128,10 +134,11 @@ class Save(Hook):
             "batch_size": program.config.training.batch_size,
             "total_steps": program.length.total_steps,
             "before_decay": step == program.decay_start,
-        }
+        } | ({"omits_frozen": True} if self._frozen else {})
+        arrays = to_arrays(loop.state)
         checkpoints.save(
             step,
-            to_arrays(loop.state),
+            {name: array for name, array in arrays.items() if name not in self._frozen},
             meta,
             val_loss=self._validation.loss if self._validation.step == step else None,
             epoch=program.length.epoch_ending_at(step),

@@ -33,6 +33,7 @@ from ultrajax.training import hooks, resuming
 from ultrajax.training.callbacks import Callbacks
 from ultrajax.training.fitting import Fitter
 from ultrajax.training.harness import Harness, HarnessTasks, require_harness
+from ultrajax.training.initial_weights import base_model
 from ultrajax.training.loop import Hook, LoopState, run_loop
 from ultrajax.training.memory import device_memory, out_of_memory_advice, require_room
 from ultrajax.training.monitor import Monitor
@@ -158,7 +159,7 @@ def _train(
     with pinning_for_saves(program.state_shapes(), devices[: program.layout.devices]):
         program.lower_step(program.dtype)
 
-    info = _describe(program) | history(launch, config)
+    info = _describe(program) | history(launch, config) | base_model(launch, program.blueprint)
     with open_run(launch, config, identity, info, process_group) as run:
         try:
             process_group.gather("opened")
@@ -285,6 +286,10 @@ def _announce(program: Program, run: RunDirectory) -> None:
         program.rows_per_step,
         program.config.training.block_size,
     )
+    if frozen := program.blueprint.frozen_bytes:
+        logger.info("The frozen weights take %.2f GiB.", frozen / 2**30)
+        if not (run.launch.init or run.launch.resume):
+            logger.warning("They stay random, since training.init_checkpoint_path is not set.")
     announce_shortened_warmup(program.config, program.length.total_steps)
     logger.info("Kernels: %s.", ", ".join(f"{op} {name}" for op, name in program.kernels.items()))
     logger.info("Run directory: %s", run.path)

@@ -12,11 +12,13 @@ import numpy as np
 from ultrajax.config.transfer import PREFIX, InitTransferConfig
 from ultrajax.data.tokenizers import Tokenizer, load_tokenizer
 from ultrajax.errors import InputError, failure
+from ultrajax.inference.merging import stored_lora
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.weights import Params, Weight
-from ultrajax.runs.checkpoints import restore, stored_shapes
+from ultrajax.runs.checkpoints import stored_shapes
 from ultrajax.runs.directory import tokenizer_dir
 from ultrajax.runs.launch import CheckpointRef, find_checkpoint
+from ultrajax.training.initial_weights import read_weights
 from ultrajax.training.program import Program
 
 logger = logging.getLogger(__name__)
@@ -77,10 +79,10 @@ class Transfer:
 
     def _load(self, checkpoint: CheckpointRef, with_tables: bool) -> Params:
         shapes: dict[str, Any] = self._program.state_shapes().params
-        weights = self._program.blueprint.weights
-        names = [name for name in shapes if with_tables or "vocab" not in weights[name].axes]
-        arrays = restore(checkpoint, {f"params/{name}": shapes[name] for name in names})
-        return {name: arrays[f"params/{name}"] for name in names}
+        blueprint = self._program.blueprint
+        weights = blueprint.declared
+        names = [name for name in weights if with_tables or "vocab" not in weights[name].axes]
+        return read_weights(checkpoint, blueprint, names, shapes)
 
 
 def transferred(
@@ -89,7 +91,11 @@ def transferred(
     mixed = {}
     for name, weight in blueprint.weights.items():
         values = loaded[name]
-        if keys.match_fresh_rms and _is_core(blueprint, weight) and weight.trained:
+        if (
+            keys.match_fresh_rms
+            and _is_core(blueprint, weight)
+            and (weight.trained or weight.frozen)
+        ):
             values = _with_rms_of(reference[name], values, per_layer=bool(weight.layers))
         # Every later step blends with the same reference, so their shares multiply.
         of_all = _table_share(keys, weight) * _backbone_share(keys, blueprint, name)
@@ -144,7 +150,9 @@ def _with_rms_of(reference: jax.Array, values: jax.Array, per_layer: bool) -> ja
 
 def _unused_weights(checkpoint: CheckpointRef, blueprint: Blueprint) -> list[str]:
     stored = (name.partition("/") for name in stored_shapes(checkpoint))
-    return [name for kind, _, name in stored if kind == "params" and name not in blueprint.weights]
+    lora = stored_lora(checkpoint)
+    names = lora.declared if lora else [name for kind, _, name in stored if kind == "params"]
+    return [name for name in names if name not in blueprint.declared]
 
 
 def _find_interface(
