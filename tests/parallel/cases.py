@@ -51,13 +51,15 @@ OFFLOAD = {"parallel.fsdp.cpu_offload": True}
 RECOMPUTE = {"training.gradient_checkpointing": True}
 
 
-def layout(data=1, tensor=1, *, fsdp=False, stages=0, parts=1, **keys):
+def layout(data=1, tensor=1, *, context=1, expert=1, fsdp=False, stages=0, parts=1, **keys):
     """Overrides that spread ROWS rows over a mesh, in `parts` micro-batches on each replica."""
     overrides = {
-        "training.batch_size": ROWS // (data * parts),
+        "training.batch_size": ROWS // (data * expert * parts),
         "training.gradient_accumulation_steps": parts,
         "parallel.data.size": data,
         "parallel.tensor.size": tensor,
+        "parallel.context.size": context,
+        "parallel.expert.size": expert,
         "parallel.fsdp.enabled": fsdp,
     }
     if stages:
@@ -109,3 +111,28 @@ def assert_same_training(actual, expected, tolerance=1e-4):
         for name, want in expected[kind].items():
             limit = tolerance * max(np.abs(want).max(), floor)
             np.testing.assert_allclose(actual[kind][name], want, 0, limit, False, f"{kind} {name}")
+
+
+def shaken_state(program):
+    """A state of random weights, made on the host, which spares a compilation."""
+    rng, shapes = np.random.default_rng(0), program.state_shapes()
+    state = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
+    for name, weight in program.blueprint.weights.items():
+        center = {"gain": 1, "bias": -2 * name.endswith("step_bias")}.get(weight.role, 0)
+        values = center + 0.3 * rng.standard_normal(weight.shape)
+        state.params[name][tuple(map(slice, weight.shape))] = values
+    return jax.tree.map(lambda array, like: jax.device_put(array, like.sharding), state, shapes)
+
+
+def gradients(program, batch):
+    loss, grads = program.gradients(shaken_state(program), program.place(batch))
+    return jax.device_get(grads | {"loss": loss})
+
+
+def assert_same_leaves(actual, expected, tolerance):
+    assert actual.keys() == expected.keys()
+    # A key's bias has no gradient but rounding error, which sets no scale of its own.
+    floor = max(np.abs(leaf).max() for name, leaf in expected.items() if name != "loss")
+    for name, want in expected.items():
+        scale = floor if name.endswith("key.bias") else np.abs(want).max()
+        np.testing.assert_allclose(actual[name], want, 0, tolerance * scale, False, name)

@@ -9,6 +9,7 @@ from ultrajax.config.base import Section
 from ultrajax.config.model import ModelConfig
 from ultrajax.config.parallel_sizes import (
     Sizes,
+    carrying_key,
     divisors,
     implied_mode,
     row_lengths,
@@ -243,8 +244,8 @@ class ParallelConfig(Section):
         for key, length in row_lengths(training).items():
             if length % sizes.context:
                 yield f"parallel.context.size = {sizes.context} must divide {key} = {length}"
-        if sizes.context > 1:
-            yield "parallel.context.size above 1 is not supported"
+        if sizes.context > 1 and (key := carrying_key(training)):
+            yield f"parallel.context.size = {sizes.context} does not go with {key}"
         moe, experts = getattr(model, "moe", None), f"parallel.expert.size = {sizes.expert}"
         if sizes.expert > 1 and not (moe and moe.enabled):
             yield f"{experts} needs model.moe.enabled = true"

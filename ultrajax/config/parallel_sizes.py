@@ -100,14 +100,18 @@ def size_faults(
 
 
 def row_lengths(training: TrainingConfig) -> dict[str, int]:
-    """By key, each number of tokens of a row that the model reads at once."""
+    """By key, the length of a row in each stage of the run."""
     lengths = {"training.block_size": training.block_size}
     for index, stage in enumerate(training.stages):
         if stage.block_size:
             lengths[f"training.stages[{index}].block_size"] = stage.block_size
-    if training.tbptt_chunk_size:
-        lengths["training.tbptt_chunk_size"] = training.tbptt_chunk_size
     return lengths
+
+
+def carrying_key(training: TrainingConfig) -> str | None:
+    """A key under which a state passes from call to call, which split rows do not allow."""
+    keys = ("tbptt_chunk_size", "tbptt_persist_across_steps")
+    return next((f"training.{key}" for key in keys if getattr(training, key)), None)
 
 
 def implied_mode(sizes: Sizes, devices: int, fsdp: bool) -> str:
@@ -131,7 +135,7 @@ def working_layout(
     """Keys that use the most of `devices`, with sizes near those that were asked for."""
     room = min(devices // stages, _MOST_DEVICES_SUGGESTED)
     moe = getattr(model, "moe", None)
-    length = math.gcd(*row_lengths(training).values())
+    length = 1 if carrying_key(training) else math.gcd(*row_lengths(training).values())
     context = _largest_divisor(length, min(asked.context, room))
     experts = moe.num_experts if moe and moe.enabled else 1
     expert = _largest_divisor(experts, min(asked.expert, room // context))

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from ultrajax import runtime
 from ultrajax.models.base import LanguageModel, Output
 from ultrajax.models.context import Carry, Context, Mode
+from ultrajax.models.split_rows import placed_in_row
 from ultrajax.models.weights import Params
 from ultrajax.parallel.sharding import Partitioner
 
@@ -38,6 +39,13 @@ class Forward:
 
     def in_mode(self, **fields: Any) -> Self:
         return dataclasses.replace(self, mode=dataclasses.replace(self.mode, **fields))
+
+    def splitting_rows(self) -> Self:
+        """For arrays sharded as `partitioner.tokens`, and no carry.
+
+        Otherwise the devices of the context axis all do the same work.
+        """
+        return self.in_mode(split_axes=self.partitioner.length_split.copy(self.mode.split_axes))
 
     @property
     def row_multiple(self) -> int:
@@ -81,7 +89,7 @@ class Forward:
         """Of tokens[B, T] that follow `carry`; see `Context`. Only training has dropout."""
         seeds = seeds if self.mode.training else None
         ctx = Context.of(tokens, self.mode, carry=carry, starts=starts, seeds=seeds, step=step)
-        return dataclasses.replace(ctx, real=real)
+        return dataclasses.replace(placed_in_row(ctx), real=real)
 
     def __call__(
         self, model: LanguageModel, tokens: jax.Array, carry: Carry | None = None, **keys: Any

@@ -41,7 +41,7 @@ class Scorer:
             sharded = forward.sharded(function, in_specs, out_specs)
             return forward.jit(sharded, out_shardings=forward.replicated)
 
-        self._row_sums = program(self._sums, (rows,), rows)
+        self._row_sums = forward.jit(self._sums, out_shardings=forward.replicated)
         self._features = program(lambda model, ids: forward(model, ids).features, (rows,), rows)
         self._picked = program(self._pick, (whole, whole), whole)
 
@@ -50,9 +50,7 @@ class Scorer:
 
         R must be a multiple of `forward.row_multiple`. All logits are never held at once.
         """
-        rows = self.forward.partitioner.rows
-        run = self.forward.sharded(lambda *args: -self._losses(*args)[0], (rows,), rows)
-        return run(params, batch)
+        return -self._losses(params, batch)[0]
 
     def row_losses(self, params: Params, batch: Batch) -> jax.Array:
         """float32[R]: the weighted sum of each row's losses."""
@@ -91,16 +89,25 @@ class Scorer:
         results = jax.device_get([self._picked(params, features, part) for part in parts])
         return [np.concatenate(each)[: len(picks)] for each in zip(*results, strict=True)]
 
-    def _losses(self, model: LanguageModel, batch: Batch) -> tuple[jax.Array, Aux]:
-        starts = batch.starts if self._isolates else None
-        features, _, aux = self.forward(model, batch.inputs, starts=starts)
-        return model.token_losses(features, batch.targets, self.forward.mode), aux
+    def _losses(self, params: Params, batch: Batch) -> tuple[jax.Array, Aux]:
+        """Each target's loss, [R, T], and the subsets of tokens that layers mark, [L, R, T]."""
+        forward, partitioner = self.forward.splitting_rows(), self.forward.partitioner
 
-    def _sums(self, model: LanguageModel, batch: Batch) -> tuple[jax.Array, Aux]:
+        def on_device(model: LanguageModel, inputs: Any, targets: Any, starts: Any) -> Any:
+            features, _, aux = forward(model, inputs, starts=starts)
+            marks = {name: value for name, value in aux.items() if jnp.ndim(value) == 3}
+            return model.token_losses(features, targets, forward.mode), marks
+
+        tokens = partitioner.tokens
+        run = forward.sharded(on_device, (tokens,) * 3, (tokens, jax.P(None, *tokens)))
+        arrays = batch.inputs, batch.targets, batch.starts if self._isolates else None
+        results = run(params, *partitioner.in_even_spans(arrays))
+        return jax.tree.map(lambda array: array[..., : batch.inputs.shape[1]], results)
+
+    def _sums(self, params: Params, batch: Batch) -> tuple[jax.Array, Aux]:
         """`row_losses`, and for each subset of tokens [R, (nats, weight), L]."""
-        losses, aux = self._losses(model, batch)
+        losses, marks = self._losses(params, batch)
         both = jnp.stack([losses * batch.weights, batch.weights])
-        marks = {name: value for name, value in aux.items() if jnp.ndim(value) == 3}
         marked = {name: jnp.einsum("lbt,sbt->bsl", mark, both) for name, mark in marks.items()}
         return both[0].sum(1), marked
 

@@ -66,7 +66,7 @@ class Block(Layer):
         aux: Aux = {}
         if mixer := self._mixer():
             normed, x = _branch_input(x, getattr(self, self.mixer_names[0]))
-            mixed, state = mixer(normed, state, ctx)
+            mixed, state = mixer.mixed(normed, state, ctx)
             x = self._add(x, mixed, self.mixer_post_norm, ctx, site=1)
         if self.feed_forward:
             normed, x = _branch_input(x, self.feed_forward_norm)

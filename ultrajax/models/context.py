@@ -16,6 +16,7 @@ from ultrajax_kernels import dropout
 Aux = dict[str, jax.Array]
 """A layer's side results, each a sum over rows. Layers add up; "loss" joins the objective.
 
+Devices that share a row each give the whole row's value, but count only their own tokens.
 Outside training, a float32[layers, B, T] marks tokens whose mean loss validation is to report.
 """
 
@@ -140,7 +141,8 @@ class Context:
     def row_means(self, values: jax.Array) -> jax.Array:
         """[B, T, ...] -> float32[B, ...], over the real tokens; 0 for a row that has none."""
         real = jnp.expand_dims(self.is_real(), range(2, values.ndim))
-        return jnp.where(real, values, 0).sum(1, jnp.float32) / jnp.maximum(real.sum(1), 1)
+        total = self.mode.sum_over("length", jnp.where(real, values, 0).sum(1, jnp.float32))
+        return total / jnp.maximum(self.mode.sum_over("length", real.sum(1)), 1)
 
     def dropout_seeds(self, site: int) -> jax.Array | None:
         """uint32[B, T] for one of this layer's dropout sites."""

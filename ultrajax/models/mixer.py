@@ -12,6 +12,7 @@ from flax import nnx
 
 from ultrajax.models.context import Context
 from ultrajax.models.linear import Linear
+from ultrajax.models.split_rows import on_whole_rows
 
 
 class Mixer(nnx.Module):
@@ -19,6 +20,8 @@ class Mixer(nnx.Module):
 
     stored_names = "norm", "mixer"
     """Of the norm before it, and of itself, in the names of a layer's weights."""
+    splits_length = False
+    """Whether it can work on a device's span of a row (see `split_rows`). It is not inherited."""
 
     @abc.abstractmethod
     def __call__(self, x: jax.Array, state: Any, ctx: Context) -> tuple[jax.Array, Any]:
@@ -27,6 +30,11 @@ class Mixer(nnx.Module):
         A token sees itself and earlier ones, back to the last that `ctx.starts` marks. A state of
         None stands for an empty one, and None is then returned.
         """
+
+    def mixed(self, x: jax.Array, state: Any, ctx: Context) -> tuple[jax.Array, Any]:
+        """Calls it, on whole rows unless its class has set `splits_length`."""
+        run = self if vars(type(self)).get("splits_length") else on_whole_rows(self)
+        return run(x, state, ctx)
 
     @abc.abstractmethod
     def init_state(self, rows: int, capacity: int, dtype: jnp.dtype) -> Any:

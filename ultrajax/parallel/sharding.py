@@ -30,6 +30,7 @@ from ultrajax.parallel.mesh import (
     STAGE_AXIS,
     TENSOR_AXIS,
 )
+from ultrajax_kernels.padding import pad
 
 ROW_AXES = (COPY_AXIS, DATA_AXIS, EXPERT_AXIS)
 """The mesh axes that shard `rows`."""
@@ -77,7 +78,7 @@ class Partitioner:
         self.row_shards = self._devices(self.row_axes)
         self.rows = P(self.row_axes)
         self.tokens = P(self.row_axes, *self._in_use([CONTEXT_AXIS]))
-        """Of [rows, length] arrays, for a mode that has `length_split`."""
+        """Of [rows, length] arrays, under `Forward.splitting_rows`."""
         self.length_split = FrozenDict({"length": CONTEXT_AXIS} if self.context > 1 else {})
         self.specs = {name: self._spec(name, weight) for name, weight in blueprint.weights.items()}
 
@@ -101,6 +102,10 @@ class Partitioner:
             return jax.make_array_from_callback(shape, self.sharding(self.rows), part)
 
         return jax.tree.map(put, tree)
+
+    def in_even_spans(self, tree: Any) -> Any:
+        """Ends arrays of [rows, length, ...] with zeros, until `tokens` can shard them."""
+        return jax.tree.map(lambda array: pad(array, 1, self.context), tree)
 
     def local_rows(self, rows: int) -> slice:
         """The shortest range that holds all the rows of this process's devices."""

@@ -37,8 +37,11 @@ LossAndGrads = Callable[[TrainState, Batch, jax.Array | float], tuple[Totals, Ca
 class DeviceShare(Protocol):
     """What one device adds to the totals, from its own part of the weights, rows and carry.
 
-    It is a dataclass with an `objective`.
+    It is a dataclass.
     """
+
+    @property
+    def objective(self) -> Objective: ...
 
     @property
     def micro_batches(self) -> int: ...
@@ -71,12 +74,15 @@ class OverDevices:
         starts = batch.starts if self.isolate_documents else None
         *_, given, shared = TaskBatch(*batch)
         tokens = Tokens(batch.inputs, batch.targets, batch.weights, starts, seeds, given)
+        tokens = partitioner.in_even_spans(tokens)
         targets = jnp.maximum(batch.weights.sum(), 1) if self.averages else jnp.float32(1)
-        step = Step(state.step, targets, rows * length, scale, shared)
+        step = Step(state.step, targets, tokens.inputs.size, scale, shared)
         carry = None if state.carry is None else state.carry.cleared(batch.resets)
 
+        share = self.replacing(objective=self.share.objective.splitting_rows()).share
+
         def summed(*args: Any) -> tuple[Totals, Carry | None]:
-            (loss, grads, aux), carry = self.share(*args)
+            (loss, grads, aux), carry = share(*args)
             loss, aux = partitioner.sum_over_rows_and_stages((loss, aux))
             return Totals(loss, partitioner.sum_gradients(grads), aux), carry
 
@@ -85,7 +91,7 @@ class OverDevices:
         weights: Any = partitioner.specs
         run = partitioner.shard_map(
             summed,
-            in_specs=(weights, partitioner.rows, carried, whole),
+            in_specs=(weights, partitioner.tokens, carried, whole),
             out_specs=(Totals(whole, weights, whole), carried),
         )
         return run(state.params, tokens, carry, step)

@@ -32,13 +32,18 @@ class Objective:
     def in_mode(self, **fields: Any) -> "Objective":
         return Objective(self.forward.in_mode(**fields), self.task)
 
+    def splitting_rows(self) -> "Objective":
+        return dataclasses.replace(self, forward=self.forward.splitting_rows())
+
     def bind(self, params: Params) -> LanguageModel:
         return self.forward.bind(params)
 
     def context(self, piece: Tokens, step: Step, carry: Carry | None = None) -> Context:
         # A prompt has no weight either, but it is no padding: a target follows it.
-        columns = jnp.arange(piece.weights.shape[1])
-        real = columns <= jnp.where(piece.weights != 0, columns, -1).max(1)[:, None]
+        length = piece.weights.shape[1]
+        columns = jnp.arange(length) + self.mode.first_index("length", length)
+        last = jnp.where(piece.weights != 0, columns, -1).max(1)
+        real = columns <= self.mode.reduce_over(["length"], jax.lax.pmax, last)[:, None]
         seeds = piece.seeds if self.task.has_dropout else None
         return self.forward.context(
             piece.inputs, carry, starts=piece.starts, real=real, seeds=seeds, step=step.number

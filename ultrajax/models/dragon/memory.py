@@ -19,6 +19,7 @@ from ultrajax.models.context import Context, Mode
 from ultrajax.models.from_config import mamba_spec
 from ultrajax.models.linear import NeuronProducts
 from ultrajax.models.mamba.build import build_mamba
+from ultrajax.models.split_rows import decayed_state, is_split
 from ultrajax.models.weights import redeclared
 from ultrajax_kernels.dragon.memory import read_keys
 from ultrajax_kernels.dragon.neurons import position_code
@@ -72,25 +73,36 @@ class LinearAttention(Memory):
             threshold=self.threshold,
             backend=self.config.backend("dragon"),
         )
-        return self._read(read, products.heads, state, ctx)
+        return self._read(read, products.heads, products.neurons, state, ctx)
 
     def from_activity(
         self, u: jax.Array, r: jax.Array, state: jax.Array | None, ctx: Context
     ) -> tuple[jax.Array, jax.Array | None]:
         keys = position_code(r, self.code, ctx.positions, self.fractions(r.shape[3], ctx.mode))
         read = _one_token if _is_decoding_step(ctx, state) else read_keys
-        return self._read(functools.partial(read, keys, u), r.shape[1], state, ctx)
+        return self._read(functools.partial(read, keys, u), r.shape[1], r.shape[3], state, ctx)
 
     def _read(
-        self, read: Callable[..., Any], heads: int, state: jax.Array | None, ctx: Context
+        self,
+        read: Callable[..., Any],
+        heads: int,
+        neurons: int,
+        state: jax.Array | None,
+        ctx: Context,
     ) -> tuple[jax.Array, jax.Array | None]:
         rows, length = ctx.tokens.shape
-        reads, after = read(
-            log_decay=self.log_decay(heads, ctx.mode),
-            state=None if state is None else state.reshape(rows, heads, -1, self.config.n_embd),
-            starts=ctx.starts,
-            chunk_size=length if self.config.dense_scores else self.config.block_size,
+        log_decay, width = self.log_decay(heads, ctx.mode), self.config.n_embd
+        chunk_size = length if self.config.dense_scores else self.config.block_size
+        read = functools.partial(
+            read, log_decay=log_decay, starts=ctx.starts, chunk_size=chunk_size
         )
+        before = None if state is None else state.reshape(rows, heads, -1, width)
+        if is_split(ctx.mode):
+            keys = neurons * (2 if self.code == "pope" else 1)
+            _, own = read(state=jnp.zeros((rows, heads, keys, width), jnp.float32))
+            decay = jnp.ones(1) if log_decay is None else jnp.exp(length * log_decay)
+            before = decayed_state(own, decay[None, :, None, None], ctx)
+        reads, after = read(state=before)
         state = None if state is None else after.reshape(state.shape)
         return ctx.mode.sum_over("neurons", reads), state
 

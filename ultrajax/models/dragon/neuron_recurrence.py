@@ -22,6 +22,7 @@ from ultrajax.models.dragon.branch import (
 )
 from ultrajax.models.dragon.steps import rearranged, step_numbers
 from ultrajax.models.dragon.unfused import Run, UnfusedBranch
+from ultrajax.models.split_rows import on_whole_rows
 
 _MOST_STATES_KEPT = 16  # beyond so many chunks, the backward pass recomputes most states
 
@@ -36,6 +37,7 @@ class NeuronRecurrence(AuxiliaryMemory):
         self.config = inner.block.config
         self.table = self.config.y_neuron_recurrence
 
+    @on_whole_rows
     def increment(self, u: jax.Array, state: Any, ctx: Context) -> tuple[jax.Array, Any, Aux]:
         rows, length, width = u.shape
         size = self.table.chunk_tokens

@@ -15,6 +15,7 @@ from ultrajax.models.context import Aux, Context, add_aux
 from ultrajax.models.dragon.branch import AuxiliaryMemory, Branch, Nested, where_rows
 from ultrajax.models.dragon.chunks import Chunks
 from ultrajax.models.dragon.steps import rearranged, step_numbers
+from ultrajax.models.split_rows import on_whole_rows
 
 
 class Clock(NamedTuple):
@@ -28,6 +29,7 @@ class SlowMemory(AuxiliaryMemory):
         self.config = config
         self.size = config.clocked_slow_memory.chunk_tokens * config.fast_steps
 
+    @on_whole_rows
     def increment(self, u: jax.Array, state: Any, ctx: Context) -> tuple[jax.Array, Any, Aux]:
         memory, clock = state or (None, self.own_state(len(u)))
         chunks = Chunks(step_numbers(ctx, self.config.fast_steps), self.size)

@@ -13,6 +13,7 @@ from ultrajax.models.context import Aux, Context
 from ultrajax.models.dragon.branch import AuxiliaryMemory, Branch, Nested
 from ultrajax.models.dragon.chunks import Chunks
 from ultrajax.models.dragon.steps import step_numbers
+from ultrajax.models.split_rows import on_whole_rows
 
 
 class Trigger(NamedTuple):
@@ -35,6 +36,7 @@ class SummaryMemory(AuxiliaryMemory):
         if self.table.write_trigger_text is not None and not self.trigger:
             raise ValueError("write_trigger_text must be encoded first: see with_encoded_trigger")
 
+    @on_whole_rows
     def increment(self, u: jax.Array, state: Any, ctx: Context) -> tuple[jax.Array, Any, Aux]:
         memory, (before, unfinished, trigger) = state or (None, self.own_state(len(u)))
         fast_steps = self.config.fast_steps

@@ -3,14 +3,17 @@
 Shapes: B rows, T tokens, C channels, K taps.
 """
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ultrajax.models.context import Context
 from ultrajax.models.initializers import uniform
 from ultrajax.models.spec import GatedDeltaSpec, MambaSpec
+from ultrajax.models.split_rows import is_split, preceding_inputs
 from ultrajax.models.weights import weight
 from ultrajax_kernels.causal_conv import causal_conv
 
@@ -29,13 +32,23 @@ class Convolution(nnx.Module):
         )
 
     def __call__(
-        self, x: jax.Array, history: jax.Array | None, starts: jax.Array | None
+        self, x: jax.Array, history: jax.Array | None, ctx: Context
     ) -> tuple[jax.Array, jax.Array | None]:
         """silu(conv(x)) for x[B, T, C]. The history is the last inputs, float32[B, K - 1, C]."""
         bias = None if self.bias is None else self.bias[...]
-        return causal_conv(
-            x, self.kernel[...], bias, history=history, starts=starts, backend=self.backend
+        convolve = functools.partial(causal_conv, kernel=self.kernel[...], bias=bias)
+        if not is_split(ctx.mode) or self.taps == 1:
+            return convolve(x, history=history, starts=ctx.starts, backend=self.backend)
+        # The kernel would copy x to put a history before it, so the first outputs are made apart.
+        reach = self.taps - 1
+        first, _ = convolve(
+            x[:, :reach],
+            history=preceding_inputs(x, reach, ctx).astype(jnp.float32),
+            starts=None if ctx.starts is None else ctx.starts[:, :reach],
+            backend="xla",
         )
+        y, _ = convolve(x, starts=ctx.starts, backend=self.backend)
+        return jax.lax.dynamic_update_slice_in_dim(y, first, 0, axis=1), None
 
     def init_state(self, rows: int) -> jax.Array:
         return jnp.zeros((rows, self.taps - 1, self.channels), jnp.float32)

@@ -11,7 +11,9 @@ from ultrajax.models.initializers import uniform
 from ultrajax.models.linear import Linear, project
 from ultrajax.models.mamba.convolution import Convolution
 from ultrajax.models.mamba.mixer import MambaMixer, readout
+from ultrajax.models.mamba.split_scans import before_selective_scan
 from ultrajax.models.spec import MambaSpec
+from ultrajax.models.split_rows import is_split
 from ultrajax.models.weights import redeclared, weight
 from ultrajax_kernels.selective_scan import selective_scan
 
@@ -19,6 +21,8 @@ State = dict[str, jax.Array]
 
 
 class Mamba1(MambaMixer):
+    splits_length = True
+
     def __init__(self, width: int, spec: MambaSpec) -> None:
         super().__init__(width, spec)
         config, channels, axis = self.config, self.channels, self.axis
@@ -43,21 +47,22 @@ class Mamba1(MambaMixer):
     ) -> tuple[jax.Array, State | None]:
         before = state or {}
         after: dict[str, Any] = {}
-        v, after["value"] = self.value_conv(self.value(u), before.get("value"), ctx.starts)
+        v, after["value"] = self.value_conv(self.value(u), before.get("value"), ctx)
         low_rank, write, read = (
             self.all_reduce(part, ctx.mode)
             for part in project(v, self.step_down, self.write, self.read)
         )
+        inputs = v, self.step(low_rank), -jnp.exp(self.log_decay_rate[...]), write
+        memory, bias = before.get("memory"), self.step_bias[...]
+        if is_split(ctx.mode):
+            memory = before_selective_scan(*inputs, ctx, step_bias=bias, backend=self.backend)
         y, after["memory"] = selective_scan(
-            v,
-            self.step(low_rank),
-            -jnp.exp(self.log_decay_rate[...]),
-            write,
+            *inputs,
             read,
-            step_bias=self.step_bias[...],
+            step_bias=bias,
             skip=self.skip[...],
             gate=self.gate(u),
-            state=before.get("memory"),
+            state=memory,
             starts=ctx.starts,
             backend=self.backend,
         )

@@ -9,13 +9,17 @@ from ultrajax.models.context import Context, Mode
 from ultrajax.models.initializers import uniform
 from ultrajax.models.mamba.convolution import Convolution
 from ultrajax.models.mamba.mixer import MultiHeadMixer, gated, unflatten
+from ultrajax.models.mamba.split_scans import before_ssd
 from ultrajax.models.spec import MambaSpec
+from ultrajax.models.split_rows import is_split
 from ultrajax_kernels.ssd import ssd
 
 State = dict[str, jax.Array]
 
 
 class Mamba2(MultiHeadMixer):
+    splits_length = True
+
     def __init__(self, width: int, spec: MambaSpec) -> None:
         super().__init__(width, spec)
         config, axis = self.config, self.axis
@@ -34,18 +38,17 @@ class Mamba2(MultiHeadMixer):
         before = state or {}
         after: dict[str, Any] = {}
         write, read, step = self.narrow_projections(u)
-        v, after["value"] = self.value_conv(self.value(u), before.get("value"), ctx.starts)
-        write, after["write"] = self.write_conv(write, before.get("write"), ctx.starts)
-        read, after["read"] = self.read_conv(read, before.get("read"), ctx.starts)
+        v, after["value"] = self.value_conv(self.value(u), before.get("value"), ctx)
+        write, after["write"] = self.write_conv(write, before.get("write"), ctx)
+        read, after["read"] = self.read_conv(read, before.get("read"), ctx)
         step = self.step_sizes(step)
+        v, log_decay = unflatten(v, self.config.headdim), -step * jnp.exp(self.log_decay_rate[...])
+        inputs = v, step, log_decay, self.grouped(write, ctx.mode)
         y, after["memory"] = ssd(
-            unflatten(v, self.config.headdim),
-            step,
-            -step * jnp.exp(self.log_decay_rate[...]),
-            self.grouped(write, ctx.mode),
+            *inputs,
             self.grouped(read, ctx.mode),
             skip=self.skip[...],
-            state=before.get("memory"),
+            state=before_ssd(*inputs, ctx) if is_split(ctx.mode) else before.get("memory"),
             starts=ctx.starts,
             chunk_size=self.config.chunk_size,
             backend=self.backend,

@@ -8,13 +8,17 @@ import jax.numpy as jnp
 from ultrajax.models.context import Context
 from ultrajax.models.initializers import constant
 from ultrajax.models.mamba.mixer import MultiHeadMixer, gated, readout, unflatten
+from ultrajax.models.mamba.split_scans import before_ssd_trapezoidal
 from ultrajax.models.norm import Norm, normalize
 from ultrajax.models.spec import MambaSpec, NormSpec
+from ultrajax.models.split_rows import is_split
 from ultrajax.models.weights import weight
 from ultrajax_kernels.ssd import TrapezoidalState, ssd_trapezoidal, trapezoidal_state
 
 
 class Mamba3(MultiHeadMixer):
+    splits_length = True
+
     def __init__(self, width: int, spec: MambaSpec) -> None:
         super().__init__(width, spec)
         config, axis = self.config, self.axis
@@ -35,23 +39,26 @@ class Mamba3(MultiHeadMixer):
         write, read, *rest = self.narrow_projections(u, self.decay_rate, self.mix, self.turn_rate)
         step, decay_rate, mix, turn_rate = (part.astype(jnp.float32) for part in rest)
         step = self.step_sizes(step)
-        y, state = ssd_trapezoidal(
+        inputs = (
             unflatten(self.value(u), config.headdim),
             step,
             -step * jnp.maximum(_heavy_tailed(decay_rate), config.a_floor),
             self.write_norm(self.grouped(write, ctx.mode)),
             self.read_norm(self.grouped(read, ctx.mode)),
-            mix=jax.nn.sigmoid(mix),
-            rate=jnp.pi * jnp.tanh(turn_rate),
-            write_bias=self.write_bias[...],
-            read_bias=self.read_bias[...],
-            skip=self.skip[...],
-            state=state,
-            starts=ctx.starts,
-            chunk_size=config.chunk_size,
-            backend=self.backend,
         )
-        return self.all_reduce(self.output(self._gated(y, self.gate(u))), ctx.mode), state
+        options: dict[str, Any] = {
+            "mix": jax.nn.sigmoid(mix),
+            "rate": jnp.pi * jnp.tanh(turn_rate),
+            "write_bias": self.write_bias[...],
+            "read_bias": self.read_bias[...],
+            "starts": ctx.starts,
+            "chunk_size": config.chunk_size,
+            "backend": self.backend,
+        }
+        before = before_ssd_trapezoidal(*inputs, ctx, **options) if is_split(ctx.mode) else state
+        y, after = ssd_trapezoidal(*inputs, skip=self.skip[...], state=before, **options)
+        out = self.all_reduce(self.output(self._gated(y, self.gate(u))), ctx.mode)
+        return out, None if state is None else after
 
     def _gated(self, y: jax.Array, gate: jax.Array) -> jax.Array:
         """[B, T, J, P] and [B, T, I] -> [B, T, I]."""

@@ -3,6 +3,7 @@
 Shapes: B rows, T new tokens, C cached tokens, H query heads, G key-value heads, h head width.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -15,8 +16,10 @@ from ultrajax.models.linear import Linear, local_shape, project, project_jointly
 from ultrajax.models.mixer import Mixer
 from ultrajax.models.norm import Norm, ShardedNorm
 from ultrajax.models.spec import AttentionSpec
+from ultrajax.models.split_rows import is_split
 from ultrajax.models.transformer import rotary
 from ultrajax.models.transformer.kv_cache import KVCache
+from ultrajax.models.transformer.split_attention import split_attention
 from ultrajax_kernels.attention import attention, self_attention
 from ultrajax_kernels.attention.rotary import rotate
 
@@ -41,6 +44,7 @@ class Cache(NamedTuple):
 
 class Attention(Mixer):
     stored_names = "attention_norm", "attention"
+    splits_length = True
 
     def __init__(self, width: int, spec: AttentionSpec) -> None:
         self.spec = spec
@@ -97,7 +101,7 @@ class Attention(Mixer):
         cos_sin = self._cos_sin(cache, ctx)
         if isinstance(cache, KVCache):
             y, cache = cache.attend(*self._heads(x, cos_sin, ctx), ctx, spec, only_head=shared)
-        elif cache is None and not shares_one and not spec.norms_all_heads:
+        elif cache is None and not (shares_one or spec.norms_all_heads or is_split(mode)):
             y = self._uncached(x, cos_sin, k_segments=ctx.segments, **options)
         else:
             q, k, v = self._heads(x, cos_sin, ctx)
@@ -106,7 +110,8 @@ class Attention(Mixer):
                 (k, v, k_segments), cache = cache.joined(k, v, ctx.segments)
             if shared is not None:
                 k, v = (jax.lax.dynamic_slice_in_dim(u, shared, 1, axis=2) for u in (k, v))
-            y = attention(q, k.astype(q.dtype), v.astype(q.dtype), k_segments=k_segments, **options)
+            attend = functools.partial(split_attention, mode=mode) if is_split(mode) else attention
+            y = attend(q, k.astype(q.dtype), v.astype(q.dtype), k_segments=k_segments, **options)
         y = y.reshape(*x.shape[:2], -1)
         if self.gate is not None:
             y = (y * jax.nn.sigmoid(self.gate(x).astype(jnp.float32))).astype(y.dtype)

@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ultrajax.models.context import Aux, Context
+from ultrajax.models.context import Aux, Context, Mode
 from ultrajax.models.initializers import INIT_STD, Initializer, constant, truncated_normal
 from ultrajax.models.linear import Linear, experts, router_logits
 from ultrajax.models.spec import ExpertsSpec
+from ultrajax.models.split_rows import sum_of_earlier_spans
 from ultrajax.models.transformer.expert_choice import choose, log_shares
 from ultrajax.models.transformer.feed_forward import FeedForward
 from ultrajax.models.weights import weight
@@ -68,7 +69,9 @@ class Experts(nnx.Module):
         bias = None if self.choice_bias is None else self.choice_bias[...]
         choices, weights = choose(logits, bias, moe)
         chosen = choices[..., None] == jnp.arange(moe.num_experts)  # [B, T, k, E]
-        dropped = self._over_capacity(chosen) if ctx.mode.training else jnp.zeros(choices.shape)
+        dropped = (
+            self._over_capacity(chosen, ctx.mode) if ctx.mode.training else jnp.zeros(choices.shape)
+        )
         y = experts(
             x if self.to_latent is None else self.to_latent(x),
             jnp.where(dropped, moe.num_experts, choices),
@@ -89,15 +92,16 @@ class Experts(nnx.Module):
             y += shared.astype(x.dtype)
         return y, self._report(logits, chosen, dropped, ctx) if ctx.mode.training else {}
 
-    def _over_capacity(self, chosen: jax.Array) -> jax.Array:
+    def _over_capacity(self, chosen: jax.Array, mode: Mode) -> jax.Array:
         """bool[B, T, k]: the choices of an expert that the row has already filled."""
         moe = self.spec.routing
         if moe.capacity_factor is None:
             return jnp.zeros(chosen.shape[:-1], bool)
-        length = chosen.shape[1]
+        length = chosen.shape[1] * mode.shards("length")
         even_share = Fraction(moe.top_k * length, moe.num_experts)
         capacity = min(math.ceil(Fraction(str(moe.capacity_factor)) * even_share), length)
-        late = jnp.cumsum(chosen.any(2, keepdims=True), axis=1) > capacity
+        counts = jnp.cumsum(chosen.any(2, keepdims=True), axis=1)
+        late = counts + sum_of_earlier_spans(counts[:, -1:], mode) > capacity
         return (chosen & late).any(-1)
 
     def _report(

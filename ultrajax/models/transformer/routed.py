@@ -14,6 +14,7 @@ from ultrajax.models.base import Layer
 from ultrajax.models.context import Aux, Context
 from ultrajax.models.initializers import INIT_STD, constant, truncated_normal
 from ultrajax.models.spec import SkipSpec
+from ultrajax.models.split_rows import on_whole_rows
 from ultrajax.models.transformer import admission
 from ultrajax.models.transformer.attention import Cache
 from ultrajax.models.transformer.kv_cache import KVCache
@@ -37,6 +38,7 @@ class RoutedBlock(Layer):
         self.router = weight((width,), (None,), init, "coefficient", fan_in=width)
         self.threshold = weight((), (), constant(0), "threshold", trained=False)
 
+    @on_whole_rows
     def __call__(
         self, x: jax.Array, state: RoutedCache | None, ctx: Context
     ) -> tuple[jax.Array, RoutedCache | None, Aux]:
