@@ -26,7 +26,9 @@ BATCH = random_batch(ROWS, LENGTH, real=[24, 19, 24, 5])._replace(
 
 _SHALLOW = {name: model | {"n_layer": 2} for name, model in MODELS.items()}
 _DRAGON = _SHALLOW["dragon"]
-FAMILIES = {name: _SHALLOW[name] for name in ("transformer", "dragon", "mamba", "mamba3")}
+FAMILIES = {
+    name: _SHALLOW[name] for name in ("transformer", "dragon", "mamba", "mamba3", "gated_delta")
+}
 FAMILIES["hybrid"] = _SHALLOW["hybrid"] | {"attention_layers": [1]}
 FAMILIES["moe"] = _SHALLOW["moe"] | {"moe": MODELS["moe"]["moe"] | {"capacity_factor": None}}
 OPTIONS = {

@@ -3,6 +3,7 @@
 Shapes: B rows, T tokens, J value heads, V their width, G key heads, K their width.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -13,9 +14,11 @@ from ultrajax.models.initializers import constant, uniform
 from ultrajax.models.linear import Linear, project
 from ultrajax.models.mamba.convolution import Convolution
 from ultrajax.models.mamba.mixer import gated, inverse_steps, unflatten
+from ultrajax.models.mamba.split_scans import before_gated_delta
 from ultrajax.models.mixer import Mixer
 from ultrajax.models.norm import normalize
 from ultrajax.models.spec import GatedDeltaSpec
+from ultrajax.models.split_rows import is_split
 from ultrajax.models.weights import weight
 from ultrajax_kernels import gated_delta
 
@@ -27,6 +30,8 @@ State = dict[str, jax.Array]
 
 class GatedDelta(Mixer):
     """Its state is float32, and has a fixed size."""
+
+    splits_length = True
 
     def __init__(self, width: int, spec: GatedDeltaSpec) -> None:
         self.spec = spec
@@ -54,21 +59,24 @@ class GatedDelta(Mixer):
         config, before = self.spec.config, state or {}
         after: dict[str, Any] = {}
         # A matmul for each: the parts of a joint one would be copied before a kernel read them.
-        q, after["query"] = self.query_conv(self.query(x), before.get("query"), ctx.starts)
-        k, after["key"] = self.key_conv(self.key(x), before.get("key"), ctx.starts)
-        v, after["value"] = self.value_conv(self.value(x), before.get("value"), ctx.starts)
+        q, after["query"] = self.query_conv(self.query(x), before.get("query"), ctx)
+        k, after["key"] = self.key_conv(self.key(x), before.get("key"), ctx)
+        v, after["value"] = self.value_conv(self.value(x), before.get("value"), ctx)
         step, beta = (y.astype(jnp.float32) for y in project(x, self.step, self.beta))
-        y, after["memory"] = gated_delta(
+        inputs = (
             unflatten(q, config.key_dim),
             unflatten(k, config.key_dim),
             unflatten(v, config.value_dim),
             -jax.nn.softplus(step + self.step_bias[...]) * jnp.exp(self.log_decay_rate[...]),
             jax.nn.sigmoid(beta),
-            normalize=True,
-            state=before.get("memory"),
-            starts=ctx.starts,
-            backend=self.spec.backend,
         )
+        rule = functools.partial(
+            gated_delta, normalize=True, starts=ctx.starts, backend=self.spec.backend
+        )
+        memory = before.get("memory")
+        if is_split(ctx.mode):
+            memory = before_gated_delta(rule, *inputs, mode=ctx.mode)
+        y, after["memory"] = rule(*inputs, state=memory)
         out = self.output.row_parallel(self._gated_norm(y, self.gate(x)), ctx.mode)
         return out, None if state is None else after
 

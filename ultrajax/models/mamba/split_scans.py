@@ -1,15 +1,16 @@
-"""The state with which each of Mamba's recurrences enters a device's span of a split row.
+"""The state with which each recurrence enters a device's span of a split row.
 
 The recurrences are linear. So each device finds what its span leaves when it starts from zero, and
 how much of an earlier state survives it; only those are sent. Arguments are those of the ops.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ultrajax.models.context import Context
+from ultrajax.models.context import Context, Mode
 from ultrajax.models.split_rows import decayed_state, entering_state, unless_restarted
 from ultrajax_kernels.selective_scan import selective_scan
 from ultrajax_kernels.ssd import TrapezoidalState, ssd_trapezoidal, trapezoidal_state
@@ -79,6 +80,22 @@ def before_ssd_trapezoidal(
         return TrapezoidalState(h, before.angles, key, own.value)
 
     return entering_state(advance, empty, (own, decay, second), ctx.mode)
+
+
+def before_gated_delta(
+    rule: Callable[..., Any], q: jax.Array, k: jax.Array, v: jax.Array, *gates: Any, mode: Mode
+) -> jax.Array:
+    """Here what survives is a matrix: the last state, from the identity and with no values."""
+    (rows, length, heads, width), size = v.shape, k.shape[3]
+    empty = jnp.zeros((rows, heads, size, width), jnp.float32)
+    identity = jnp.broadcast_to(jnp.eye(size), (rows, heads, size, size))
+    _, own = rule(q, k, v, *gates, state=empty)
+    _, kept = rule(q, k, jnp.zeros((rows, length, heads, size), v.dtype), *gates, state=identity)
+
+    def advance(h: jax.Array, span: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return jnp.matmul(span[0], h, precision="highest") + span[1]
+
+    return entering_state(advance, empty, (kept, own), mode)
 
 
 def _sum_of_later(x: jax.Array) -> jax.Array:
