@@ -34,7 +34,7 @@ ONE_ROW = {"training.batch_size": 1, "training.gradient_accumulation_steps": 1}
 # Scanning keeps the reference quick to compile, and recomputing keeps its attention in memory.
 REFERENCE = {
     "training.precision": "float32",
-    "training.gradient_checkpointing": True,
+    "training.recompute": "full",
     "model.scan_layers": True,
 }
 

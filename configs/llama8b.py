@@ -15,6 +15,6 @@ def get_config() -> ConfigDict:
         "intermediate_size": 14_336,
         "tie_word_embeddings": False,
     }
-    config.training = {"rows_per_step": 256, "batch_size": 1, "gradient_checkpointing": True}
+    config.training = {"rows_per_step": 256, "batch_size": 1, "recompute": "full"}
     config.parallel = {"fsdp": {"enabled": True}}
     return config

@@ -23,7 +23,7 @@ def get_config() -> ConfigDict:
         "rows_per_step": 8,
         "batch_size": 4,
         "max_iters": 2000,
-        "gradient_checkpointing": True,
+        "recompute": "full",
     }
     config.optimizer = {
         "learning_rate": 3e-4,

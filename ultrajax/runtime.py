@@ -16,6 +16,8 @@ from ultrajax_kernels.backends import current_target
 # one found by timing, which takes compile time and memory, and varies from run to run.
 _GPU_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 _DETERMINISTIC: dict[str, Any] = {"xla_gpu_exclude_nondeterministic_ops": True}  # no atomic sums
+# Above four fifths of the memory XLA repeats kernels to save some, also where that saves none.
+_NO_REMATERIALIZATION: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
 
 
 def configure() -> None:
@@ -55,12 +57,15 @@ def _own_cache() -> str:
     return str(user_cache() / "xla")
 
 
-def compiler_options(platform: str, deterministic: bool = False) -> dict[str, Any]:
+def compiler_options(
+    platform: str, deterministic: bool = False, rematerializes: bool = True
+) -> dict[str, Any]:
     """Our XLA options for a platform, less those that the user has set in XLA_FLAGS."""
     if platform != "gpu":
         return {}
     users_flags = os.environ.get("XLA_FLAGS", "")
     options = _GPU_OPTIONS | (_DETERMINISTIC if deterministic else {})
+    options |= {} if rematerializes else _NO_REMATERIALIZATION
     return {name: value for name, value in options.items() if name not in users_flags}
 
 
@@ -81,9 +86,16 @@ def seed_words(seed: int) -> np.ndarray:
 
 
 def jit(
-    function: Callable[..., Any], dtype: jnp.dtype, deterministic: bool = False, **options: Any
+    function: Callable[..., Any],
+    dtype: jnp.dtype,
+    deterministic: bool = False,
+    rematerializes: bool = True,
+    **options: Any,
 ) -> Any:
-    """`jax.jit` for a whole program that computes in `dtype`."""
+    """`jax.jit` for a whole program that computes in `dtype`.
+
+    If it `rematerializes`, XLA may recompute values on its own account to save memory.
+    """
     # By default accelerators round the operands of a float32 product to 10 bits or fewer.
     precision = "highest" if dtype == jnp.float32 else None
 
@@ -92,5 +104,5 @@ def jit(
         with jax.default_matmul_precision(precision):
             return function(*args)
 
-    ours = compiler_options(current_target().platform, deterministic)
+    ours = compiler_options(current_target().platform, deterministic, rematerializes)
     return jax.jit(program, compiler_options=ours, **options)

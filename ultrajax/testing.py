@@ -124,7 +124,7 @@ class Contract:
         plain = jax.device_get(self.gradients(self.params, TOKENS)[0])
         for name, weight in self.blueprint.weights.items():
             _require(plain[name].any() or not weight.trained, f"{name} is never used")
-        mode = dataclasses.replace(_FLOAT32, scan_layers=True, rematerialize=True)
+        mode = dataclasses.replace(_FLOAT32, scan_layers=True, recompute="full")
         scanned = self._differentiated(mode)(self.params, TOKENS)[0]
         _require_close(_flat(scanned), _flat(plain), "scanned layers give other gradients")
 

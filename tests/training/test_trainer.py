@@ -117,7 +117,7 @@ def test_running_out_of_memory_gets_advice(tmp_path, monkeypatch):
     )
     with pytest.raises(UltrajaxError) as failure:
         train(config_in(tmp_path, "run"))
-    for remedy in ("batch_size=2", "gradient_accumulation_steps=2", "gradient_checkpointing"):
+    for remedy in ("batch_size=2", "gradient_accumulation_steps=2", "recompute=auto"):
         assert remedy in str(failure.value)
     assert not (tmp_path / "run").exists()
 

@@ -122,7 +122,7 @@ FLAGS = {
     "use_amp": Flag("training.precision", switched="auto"),
     "no_amp": Flag("training.precision", switched="float32"),
     "amp_warmup_steps": Flag("training.amp_warmup_steps", int),
-    "gradient_checkpointing": Flag("training.gradient_checkpointing"),
+    "gradient_checkpointing": Flag("training.recompute", switched="full"),
     "eval_frequency": Flag("training.eval_frequency", int, note="in epochs"),
     "perf_log_interval": Flag("training.log_frequency", int),
     "resume_checkpoint": Flag("training.resume_run_dir", str),

@@ -154,6 +154,10 @@ class OptimizerConfig(Section):
     """How the rate changes with the step; unset, `schedule_mode` decides."""
     schedule_mode: Literal["bdh_reference", "bitnet_b158_reference", "hybrid"] = "bdh_reference"
     """The first is constant. The others warm up, and fall by a third in the run's second half."""
+    state_dtype: Literal["float32", "bfloat16"] = "float32"
+    """Type of AdamW's and Muon's moments. `bfloat16` is rounded stochastically."""
+    master_weights: bool = True
+    """If false, matrices and their gradients are held in bfloat16 alone, rounded stochastically."""
     muon: MuonConfig = MuonConfig()
     """The settings of `muon_hybrid_exp`."""
 
@@ -171,6 +175,11 @@ class OptimizerConfig(Section):
             yield "optimizer.grad_clip_norm and optimizer.grad_clip_value are both set; keep one"
         if self.name == "muon_hybrid_exp":
             yield from self.muon.broken_rules_in_use()
+        if self.is_custom and self.state_dtype != "float32":
+            yield (
+                f'optimizer.state_dtype = "{self.state_dtype}" needs AdamW or Muon, not '
+                f'optimizer.name = "{self.name}"'
+            )
         schedule = self.lr_schedule
         if isinstance(schedule, CosineSchedule):
             key = "lr_schedule.initial_lr" if schedule.initial_lr else "learning_rate"

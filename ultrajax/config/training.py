@@ -4,7 +4,14 @@ import bisect
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AliasChoices,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from ultrajax.config.base import ENDLESS, Location, Section, Span
 from ultrajax.config.generation import ContextStrategy, InfiniteContext
@@ -75,11 +82,13 @@ class TrainingConfig(Section):
     allow_rate_jump: bool = False
     """Resume with a greater length even if that lifts the learning rate in one step."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Type of the computation; weights stay float32. `float16` scales the loss dynamically."""
+    """Type of the computation, not of the weights. `float16` scales the loss dynamically."""
     amp_warmup_steps: int = 0
     """Compute this many first steps in float32."""
-    gradient_checkpointing: bool = False
-    """Recompute each block in the backward pass, to save memory."""
+    recompute: Literal["none", "selective", "full", "auto"] = Field(
+        default="none", validation_alias=AliasChoices("recompute", "gradient_checkpointing")
+    )
+    """What the backward pass computes again; `auto` is the least that fits, and `true` `full`."""
     deterministic: bool = False
     """Make runs on one kind of GPU bit-identical, at some cost in speed. CPU runs always are."""
     isolate_documents: bool = False
@@ -148,6 +157,11 @@ class TrainingConfig(Section):
             case {"rows_per_step": int(), "block_size": int(length)} if length > 0:
                 return {"batch_size": max(1, _MICRO_BATCH_TOKENS // length)} | data
         return data
+
+    @field_validator("recompute", mode="before")
+    @classmethod
+    def _accept_switch(cls, value: Any) -> Any:
+        return ("full" if value else "none") if isinstance(value, bool) else value
 
     def stage_at(self, step: int) -> int:
         """How many of the `stages` have begun once this many steps are done."""

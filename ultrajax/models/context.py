@@ -31,7 +31,7 @@ class Mode:
     dtype: jnp.dtype
     training: bool = False
     scan_layers: bool = False
-    rematerialize: bool = False
+    recompute: str = "none"  # or "selective" or "full"
     deterministic: bool = False
     split_axes: Mapping[str, str] = FrozenDict()
     """Logical axis -> mesh axis, for those of which this device holds one shard."""

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from ultrajax.config.methods import RateTarget
 from ultrajax.models.context import Mode
@@ -11,6 +12,8 @@ from ultrajax.models.spec import NormSpec
 from ultrajax.models.weights import weight
 from ultrajax_kernels import rms_norm
 
+RESIDUAL_STREAM = "residual_stream"  # its name for checkpoint policies
+
 
 def add_residual(stream: jax.Array, branch: jax.Array) -> jax.Array:
     """Adds a branch to the residual stream.
@@ -18,7 +21,8 @@ def add_residual(stream: jax.Array, branch: jax.Array) -> jax.Array:
     Both are flattened first, so that XLA fuses the addition into the preceding matmul.
     """
     width = stream.shape[-1]
-    return (stream.reshape(-1, width) + branch.reshape(-1, width)).reshape(stream.shape)
+    total = stream.reshape(-1, width) + branch.reshape(-1, width)
+    return checkpoint_name(total, RESIDUAL_STREAM).reshape(stream.shape)
 
 
 def scaled(x: jax.Array, factor: float) -> jax.Array:

@@ -7,13 +7,15 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from ultrajax.models.rounding import widened
+
 Tree = TypeVar("Tree")
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """A pytree in a weight's place, so that slicing and scanning act on the float32 shard."""
+    """A pytree in a weight's place, so that slicing and scanning act on the shard."""
 
     part: jax.Array
     axis: int = dataclasses.field(metadata={"static": True})  # counted from the end
@@ -21,7 +23,7 @@ class Shard:
     dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
 
     def whole(self) -> jax.Array:
-        return _gather(self.part, self.axis % self.part.ndim, self.mesh_axes, self.dtype)
+        return _gather(widened(self.part), self.axis % self.part.ndim, self.mesh_axes, self.dtype)
 
 
 def has_shards(tree: Any) -> bool:

@@ -11,11 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.extend import core
 
 from ultrajax.models.base import Activations, Layer
 from ultrajax.models.context import ACTIVATION_SQUARES, Aux, Context, add_aux
-from ultrajax.models.linear import ALL_REDUCED, layer_in_stack
+from ultrajax.models.layer_loop import has_running_sums, layer_loop
+from ultrajax.models.linear import layer_in_stack
+from ultrajax.models.recompute import POLICIES
 from ultrajax.models.shards import gathered, has_shards
 from ultrajax.models.spec import LayerSpec
 from ultrajax.models.weights import stacked
@@ -24,16 +25,6 @@ from ultrajax_kernels.backends import current_target
 # On a GPU, XLA gives a concatenation of up to four arrays a kernel with one output. Each of AdamW's
 # three results would then take its own pass, and the moments a copy: twice the memory traffic.
 _FEW_LAYERS = 4
-_STANDARD_OPS = frozenset(
-    op
-    for module in (jax.lax, core.primitives)
-    for op in vars(module).values()
-    if isinstance(op, core.Primitive)
-)
-_saves_products = jax.checkpoint_policies.save_from_both_policies(
-    jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-    jax.checkpoint_policies.save_only_these_names(ALL_REDUCED),
-)
 
 
 def apply_layer(
@@ -45,9 +36,8 @@ def apply_layer(
     if not mode.rederive_weights:
         layer = gathered(layer)
     call = _call
-    if mode.rematerialize or mode.rederive_weights:
-        policy = None if mode.rematerialize else _is_worth_keeping
-        call = jax.checkpoint(call, prevent_cse=prevent_cse, policy=policy)
+    if mode.recompute != "none" or mode.rederive_weights:
+        call = jax.checkpoint(call, prevent_cse=prevent_cse, policy=POLICIES[mode.recompute])
     x, state, aux = call(layer, x, state, ctx)
     if mode.measured_layers:
         stream = jax.lax.stop_gradient(jax.tree.leaves(x)[0])  # every model's first leaf
@@ -59,13 +49,6 @@ def apply_layer(
 
 def _call(layer: Layer, x: Activations, state: Any, ctx: Context) -> tuple[Activations, Any, Aux]:
     return gathered(layer)(x, state, ctx)
-
-
-def _is_worth_keeping(primitive: Any, *args: Any, **params: Any) -> bool:
-    """Projections and kernels. The rest is cheap to redo, and includes every copy of a weight."""
-    # A call to Pallas or cuDNN is none of JAX's standard ops, and returns a list.
-    is_kernel = primitive.multiple_results and primitive not in _STANDARD_OPS
-    return is_kernel or _saves_products(primitive, *args, **params)
 
 
 class LayerStack(nnx.Module):
@@ -104,8 +87,7 @@ class LayerStack(nnx.Module):
         self, x: Activations, states: Sequence[Any], ctx: Context, which: range
     ) -> tuple[Activations, list[Any], Aux]:
         layers: dict[int, Layer] = {}
-        for name in dict.fromkeys(self.stacks[index] for index in which):
-            alike = [index for index in which if self.stacks[index] == name]
+        for alike in self._by_stack(which):
             stack, backend = self._take(alike, ctx), ctx.mode.decoding_backend
             if backend:
                 each = [layer_in_stack(stack, place, backend) for place in range(len(alike))]
@@ -125,21 +107,70 @@ class LayerStack(nnx.Module):
     def _scanned(
         self, x: Activations, states: Sequence[Any], ctx: Context, which: range
     ) -> tuple[Activations, list[Any], Aux]:
-        def body(x: Activations, inputs: Any) -> tuple[Activations, Any]:
-            layer, state, index = inputs
-            x, state, aux = apply_layer(layer, x, state, ctx.at_layer(index))
-            return x, (state, aux)
-
         new_states = []
         total: Aux = {}
-        for _, like_layers in itertools.groupby(which, self.specs.__getitem__):
-            run = list(like_layers)
-            layers = self._take(run, ctx)
-            state = _stack([states[index - which.start] for index in run])
-            x, (state, aux) = jax.lax.scan(body, x, (layers, state, jnp.array(run)))
-            new_states += _unstack(state, len(run))
-            total = add_aux(total, {name: value.sum(0) for name, value in aux.items()})
+        for start, period, repeats in repeating_runs(self.specs[which.start : which.stop]):
+            run = slice(start, start + period * repeats)
+            x, after, aux = self._repeated(x, states[run], ctx, which[run], period)
+            new_states += after
+            total = add_aux(total, aux)
         return x, new_states, total
+
+    def _repeated(
+        self, x: Activations, states: Sequence[Any], ctx: Context, which: range, period: int
+    ) -> tuple[Activations, list[Any], Aux]:
+        """One loop, each turn of which runs `period` layers."""
+        repeats, pattern = len(which) // period, self._by_stack(which[:period])
+
+        def body(x: Activations, inputs: Any, ctx: Context) -> tuple[Activations, Any]:
+            stacks, states, first = inputs
+            layers: dict[int, Layer] = {}
+            for stack, alike in zip(stacks, pattern, strict=True):
+                each = [stack] if len(alike) == 1 else _unstack(stack, len(alike))
+                layers.update(zip(alike, each, strict=True))
+            after, total = [], dict[str, jax.Array]()
+            for offset, index in enumerate(which[:period]):
+                layer = self._as_layer(index, layers[index])
+                at_layer = ctx.at_layer(first + offset if offset else first)
+                x, state, aux = apply_layer(layer, x, states[offset], at_layer)
+                after.append(state)
+                total = add_aux(total, aux)
+            return x, (after, total)
+
+        def in_turns(leaf: jax.Array) -> jax.Array:
+            return leaf if len(leaf) == repeats else leaf.reshape(repeats, -1, *leaf.shape[1:])
+
+        stacks = jax.tree.map(in_turns, [self._take(one, ctx) for one in self._by_stack(which)])
+        before = [_stack(states[offset::period]) for offset in range(period)]
+        inputs = stacks, before, jnp.array(which[::period])
+        if has_running_sums(stacks) or (ctx.mode.training and current_target().platform == "gpu"):
+            x, (after, aux) = layer_loop(body, x, inputs, ctx)
+        else:
+            x, (after, aux) = jax.lax.scan(lambda x, own: body(x, own, ctx), x, inputs)
+        turns = zip(*(_unstack(state, repeats) for state in after), strict=True)
+        total = {name: value.sum(0) for name, value in aux.items()}
+        return x, list(itertools.chain.from_iterable(turns)), total
+
+    def _by_stack(self, which: range) -> list[list[int]]:
+        names = dict.fromkeys(self.stacks[index] for index in which)
+        return [[index for index in which if self.stacks[index] == name] for name in names]
+
+
+def repeating_runs(specs: Sequence[Any]) -> list[tuple[int, int, int]]:
+    """Cuts layers into loops, as (start, period, repeats), so that few have to be compiled."""
+
+    def like_layers(start: int) -> list[tuple[int, int, int]]:
+        lengths = [len(list(run)) for _, run in itertools.groupby(specs[start:])]
+        starts = itertools.accumulate(lengths, initial=start)
+        return [(first, 1, length) for first, length in zip(starts, lengths, strict=False)]
+
+    options = [like_layers(0)]
+    for period in range(2, len(specs) // 2 + 1):
+        if specs[period:] == specs[:-period]:
+            repeats = len(specs) // period
+            options.append([(0, period, repeats), *like_layers(period * repeats)])
+            break
+    return min(options, key=lambda runs: sum(period for _, period, _ in runs))
 
 
 def _is_param(node: Any) -> bool:

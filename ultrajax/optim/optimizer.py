@@ -14,6 +14,7 @@ from ultrajax.config import Config
 from ultrajax.config.optimizer import GIVEN, OptimizerConfig
 from ultrajax.errors import InputError
 from ultrajax.models import mup
+from ultrajax.models.rounding import widened
 from ultrajax.models.weights import Params, Weight
 from ultrajax.optim import schedules
 from ultrajax.optim.custom import CustomRule, OptimizerFactory
@@ -60,12 +61,25 @@ class Optimizer:
         """With these values at every step."""
         return dataclasses.replace(self, hyperparameters=lambda _: values)
 
+    def stored(self, params: Params) -> Params:
+        """In the types that the state holds them in."""
+        if self.config.master_weights:
+            return params
+        matrices = {k: v for k, v in self.trained(params).items() if self.weights[k].is_castable}
+        return params | optax.tree.cast(matrices, jnp.bfloat16)
+
     def init(self, params: Params) -> Moments:
         moments = {"backbone": self.factors.init()}
         if self.custom:
-            return moments | {"custom": self.custom.init(self.trained(params))}
-        moments |= {"adam": optax.scale_by_adam().init(self._for_adam(params))}
-        return moments | ({"muon": self.muon.init(params)} if self.muon else {})
+            return moments | {"custom": self.custom.init(widened(self.trained(params)))}
+        like = optax.tree.cast(self.trained(params), self.config.state_dtype)
+        moments |= {"adam": optax.scale_by_adam().init(self._for_adam(like))}
+        return moments | ({"muon": self.muon.init(like)} if self.muon else {})
+
+    def widened(self, params: Params, moments: Moments) -> tuple[Params, Moments]:
+        """In float32, for `update`. The state of a user's rule is its own affair."""
+        own = moments if self.custom else widened(moments)
+        return params | widened(self.trained(params)), own
 
     def state_fields(self, moments: Moments) -> list[str]:
         """Such as `0.count` and `0.mu`: enough to tell most of optax's optimisers apart."""

@@ -67,7 +67,7 @@ def split_batch(config: Config, replicas: int) -> Config:
     return with_training(config, batch_size=size, gradient_accumulation_steps=count)
 
 
-def with_training(config: Config, **keys: int | None) -> Config:
+def with_training(config: Config, **keys: int | str | None) -> Config:
     return config.model_copy(update={"training": config.training.model_copy(update=keys)})
 
 

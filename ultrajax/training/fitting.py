@@ -1,4 +1,4 @@
-"""Settles what a config leaves to the devices: FSDP under `auto`, and the split of the batch."""
+"""Settles what a config leaves to the devices: FSDP, recomputation and the split of the batch."""
 
 import dataclasses
 import logging
@@ -23,7 +23,7 @@ from ultrajax.training.batch_split import (
     with_training,
 )
 from ultrajax.training.length import RunLength
-from ultrajax.training.memory import BYTES_PER_PARAMETER, step_memory
+from ultrajax.training.memory import bytes_per_parameter, step_memory
 from ultrajax.training.program import Program
 from ultrajax.training.program_cache import ProgramCache
 
@@ -52,7 +52,9 @@ class Fitter:
             return self._tuned(config, layout)
         if resume is not None:
             config, layout = _as_resumed(config, layout, resume)
-        return self._fused(self._within(self.memory, config, layout))
+        return self._fused(
+            self._recomputing(self._within(self.memory, config, layout), self.memory)
+        )
 
     def stage_programs(self, config: Config, first: Program) -> list[Program]:
         """`first`, and a program on its layout for each of `training.stages`."""
@@ -77,7 +79,9 @@ class Fitter:
                 )
             shape = _batch_shape(with_training(own, batch_size=size), rows)
             if shape not in alike:
-                alike[shape] = later._fused(later._build(own, first.layout))
+                alike[shape] = later._fused(
+                    later._recomputing(later._build(own, first.layout), self.memory)
+                )
             programs.append(alike[shape])
         return programs
 
@@ -108,10 +112,21 @@ class Fitter:
         may_shard = layout.replicas > 1 and config.model.n_embd % layout.replicas == 0
         if config.parallel.mode != "auto" or layout.fsdp or not may_shard or memory is None:
             return program
-        state = program.blueprint.parameter_count * BYTES_PER_PARAMETER
+        state = program.blueprint.parameter_count * bytes_per_parameter(config)
         if state // (layout.stages * layout.tensor) <= memory and _fits(program, memory):
             return program
         return self._build(config, dataclasses.replace(layout, fsdp=True))
+
+    def _recomputing(self, program: Program, memory: int | None) -> Program:
+        """Under `training.recompute = "auto"`, the first level at which the step fits."""
+        if program.config.training.recompute != "auto" or memory is None or _fits(program, memory):
+            return program  # As it stands, it recomputes nothing.
+        for level in ("selective", "full"):
+            program = self._build(with_training(program.config, recompute=level), program.layout)
+            if _fits(program, memory):
+                break
+        logger.info('The step is too large without recomputation, so it takes "%s".', level)
+        return program
 
     def _build(self, config: Config, layout: Layout, fused: int = 1) -> Program:
         program = Program(
@@ -134,8 +149,10 @@ class Fitter:
         memory = min(target, self.memory or target)
         least = max(tuning.min_batch_size, least_batch_size(config))
         most = max(tuning.max_batch_size or config.training.batch_size, least)
-        # The smallest batch decides on FSDP, so that a larger batch is never bought with it.
+        # The smallest batch decides on FSDP and recomputation: a larger one is not worth them.
         first = self._within(memory, with_training(config, batch_size=least), layout)
+        first = self._recomputing(first, memory)
+        config = with_training(config, recompute=first.config.training.recompute)
         programs, probes = {least: first}, []
 
         def fits(size: int) -> bool:

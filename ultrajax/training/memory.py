@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 
 from ultrajax import runtime
 from ultrajax.config import Config
@@ -18,8 +19,13 @@ from ultrajax.training.program import Phase, Program
 
 logger = logging.getLogger(__name__)
 
-BYTES_PER_PARAMETER = 16  # float32 weight, gradient and two moments
 MOST_LAYERS = 1024  # the time to trace a model grows with them, however narrow they are
+
+
+def bytes_per_parameter(config: Config, moments: int = 2) -> int:
+    """Of a weight, its gradient and so many moments."""
+    keys = config.optimizer
+    return 2 * (4 if keys.master_weights else 2) + moments * jnp.dtype(keys.state_dtype).itemsize
 
 
 def device_memory(devices: Sequence[Device]) -> int | None:
@@ -55,12 +61,13 @@ def plain_excess(config: Config, layout: Layout, memory: int | None) -> str | No
     limit = f"The limit is a device's {memory / 2**30:,.1f} GiB."
     parameters = Blueprint(model, model.vocab_size or 1).parameter_count
     keeps_moments = not (config.optimizer.is_custom or config.parallel.fsdp.cpu_offload)
-    state = parameters * (12 if keeps_moments else 8) // layout.devices
+    state = parameters * bytes_per_parameter(config, int(keeps_moments)) // layout.devices
     if state > memory:
         return (
             f"A model of {parameters:,} parameters (model.n_layer = {model.n_layer:,}, "
             f"model.n_embd = {model.n_embd:,}) needs over {state / 2**30:,.1f} GiB on each of "
             f"{layout.devices} devices to train. {limit}"
+            + "".join(f"\nTry {remedy}" for remedy in _narrower_state(config))
         )
     # Even with recomputation, the input of each layer is kept, in 16 bits at the least.
     tokens = training.batch_size * (training.tbptt_chunk_size or training.block_size)
@@ -120,6 +127,14 @@ def out_of_memory_advice(program: Program) -> Iterator[None]:
         raise UltrajaxError(_advice(program, cause)) from error
 
 
+def _narrower_state(config: Config) -> Iterator[str]:
+    keys = config.optimizer
+    if keys.state_dtype == "float32" and not keys.is_custom:
+        yield "moments of half the size: --config.optimizer.state_dtype=bfloat16"
+    if keys.master_weights:
+        yield "weights and gradients of half the size: --config.optimizer.master_weights=false"
+
+
 def _advice(program: Program, cause: str) -> str:
     training, layout = program.config.training, program.layout
     remedies = []
@@ -133,13 +148,14 @@ def _advice(program: Program, cause: str) -> str:
             f"--config.training.batch_size={smaller} "
             f"--config.training.gradient_accumulation_steps={parts}"
         )
-    if not training.gradient_checkpointing:
-        remedies.append("recomputation: --config.training.gradient_checkpointing=true")
+    if training.recompute in ("none", "selective"):
+        remedies.append("recomputation: --config.training.recompute=auto")
+    remedies += _narrower_state(program.config)
     if layout.replicas > 1 and not layout.fsdp:
         mode = "hybrid_2d" if layout.tensor > 1 else "fsdp"
         keys = "" if program.config.parallel.mode == "auto" else f" --config.parallel.mode={mode}"
         remedies.append(f"sharding the weights: --config.parallel.fsdp.enabled=true{keys}")
-    fixed = program.blueprint.parameter_count * BYTES_PER_PARAMETER / 2**30
+    fixed = program.blueprint.parameter_count * bytes_per_parameter(program.config) / 2**30
     remedies.append(
         f"a shorter training.block_size, or a smaller model: its weights, gradients and moments "
         f"take {fixed:.1f} GiB at any batch size"

@@ -27,6 +27,7 @@ from ultrajax.parallel.mesh import Device, available_devices, build_mesh
 from ultrajax.parallel.schedule import even_ranges
 from ultrajax.parallel.sharding import Partitioner
 from ultrajax.training.batch_split import layout_on, split_batch
+from ultrajax.training.bfloat16_sums import Bfloat16Sums
 from ultrajax.training.compiled_step import CompiledStep
 from ultrajax.training.gradients import Accumulation, DeviceShare, LossAndGrads, OverDevices
 from ultrajax.training.length import RunLength
@@ -189,9 +190,10 @@ class Program:
         if phase not in self._traced:
             step = functools.update_wrapper(functools.partial(self.step, phase), train_step)
             outputs = self._shardings and (self._shardings, self.partitioner.sharding(jax.P()))
-            deterministic = self.config.training.deterministic
+            training, has_master = self.config.training, self.config.optimizer.master_weights
+            settings = training.deterministic, has_master and training.recompute in ("none", "full")
             jitted = runtime.jit(
-                step, phase.dtype, deterministic, donate_argnums=0, out_shardings=outputs
+                step, phase.dtype, *settings, donate_argnums=0, out_shardings=outputs
             )
             state, count = self.state_shapes(), len(Hyperparameters._fields)
             hyperparameters = jax.ShapeDtypeStruct(
@@ -274,7 +276,7 @@ class Program:
         if training.tbptt_persist_across_steps:
             # No capacity is asked for: the schema admits only states of bounded size.
             carry = self.blueprint.init_carry(self.rows_per_step, 2**31, jnp.dtype("float32"))
-        zero = jnp.int32(0)
+        zero, params = jnp.int32(0), self.optimizer.stored(params)
         moments = self.optimizer.init(params)
         own = {method.name: method.init(params) for method in self.methods}
         return TrainState(zero, seed, params, moments, LossScale.initial(), zero, zero, carry, own)
@@ -290,6 +292,8 @@ class Program:
                 objective, self.micro_batches // self.fused, training.tbptt_chunk_size
             )
         )
+        if not self.config.optimizer.master_weights:
+            share = Bfloat16Sums(objective, share.micro_batches, share)
         plain = OverDevices(share, self.partitioner, training.isolate_documents)
         loss_and_grads: LossAndGrads = plain
         for method in self.methods:
@@ -303,7 +307,7 @@ class Program:
         return of_task
 
     def _mode(self, dtype: jnp.dtype) -> Mode:
-        parallel = self.config.parallel
+        parallel, recompute = self.config.parallel, self.config.training.recompute
         is_stacked = any(weight.layers for weight in self.blueprint.weights.values())
         gathers_layers = is_stacked and self.layout.fsdp and self.layout.weight_shards > 1
         scans = self.blueprint.scans_layers(current_target().platform)
@@ -319,7 +323,7 @@ class Program:
             dtype,
             training=True,
             scan_layers=scans,
-            rematerialize=self.config.training.gradient_checkpointing,
+            recompute="none" if recompute == "auto" else recompute,  # `Fitter` settles it
             deterministic=self.config.training.deterministic,
             split_axes=self.partitioner.split_axes,
             rederive_weights=rederives,

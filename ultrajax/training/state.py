@@ -1,5 +1,6 @@
 """Everything on the device that one step hands to the next, and its names in a checkpoint."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -7,9 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from ultrajax.models.context import Carry
+from ultrajax.models.rounding import stochastic_round
 from ultrajax.models.weights import Params
 from ultrajax.optim.optimizer import Moments
 from ultrajax.parallel.sharding import Partitioner
+from ultrajax_kernels import dropout
 
 
 class LossScale(NamedTuple):
@@ -59,6 +62,18 @@ def state_shardings(shapes: TrainState, partitioner: Partitioner, offload: bool)
     return shardings._replace(
         carry=jax.tree.map(partitioner.sharding, partitioner.carry_specs(shapes.carry))
     )
+
+
+def rounded_like(updated: TrainState, state: TrainState) -> TrainState:
+    """Back to bfloat16 where `state` has it. Each array and step draws its own rounding."""
+    seed, before = dropout.fold(state.seed[0], state.seed[1], state.step), to_arrays(state)
+
+    def rounded(name: str, array: jax.Array) -> jax.Array:
+        if before[name].dtype != jnp.bfloat16 or array.dtype == jnp.bfloat16:
+            return array
+        return stochastic_round(array, dropout.fold(seed, zlib.crc32(name.encode())))
+
+    return from_arrays({k: rounded(k, v) for k, v in to_arrays(updated).items()}, updated)
 
 
 def to_arrays(state: TrainState) -> dict[str, Any]:

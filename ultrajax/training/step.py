@@ -8,12 +8,13 @@ import optax
 
 from ultrajax.data.batch import Batch
 from ultrajax.models.context import Carry
+from ultrajax.models.rounding import widened
 from ultrajax.models.weights import Weight
 from ultrajax.optim.optimizer import Optimizer
 from ultrajax.training.gradients import LossAndGrads
 from ultrajax.training.layer_sizes import layer_sizes
 from ultrajax.training.methods.base import Method, Metrics
-from ultrajax.training.state import TrainState
+from ultrajax.training.state import TrainState, rounded_like
 
 
 def train_step(
@@ -29,18 +30,20 @@ def train_step(
 ) -> tuple[TrainState, Metrics]:
     scale = state.loss_scale.value if scales_loss else 1.0
     (loss, grads, aux), carry = loss_and_grads(state, batch, scale)
-    grads = optax.tree.scale(1 / scale, optimizer.trained(grads))
+    grads = optax.tree.scale(1 / scale, widened(optimizer.trained(grads)))
     norm = optax.tree.norm(grads)
+    before, moments = optimizer.widened(state.params, state.optimizer)
     params, moments = optimizer.update(
-        state.params, state.optimizer, optimizer.clip(grads, norm), state.step, state.skipped_steps
+        before, moments, optimizer.clip(grads, norm), state.step, state.skipped_steps
     )
     updated = state._replace(params=params, optimizer=moments)
     metrics = {"aux/loss" if k == "loss" else k: v for k, v in aux.items() if jnp.ndim(v) == 0}
     if measured:
-        metrics |= layer_sizes(measured, state.params, params, grads, aux)
+        metrics |= layer_sizes(measured, before, params, grads, aux)
     for method in methods:
         updated, reported = method.after_update(updated, aux)
         metrics |= reported
+    updated = rounded_like(updated, state)
 
     # The host looks only now and then, so a count that has reached the limit must stay there.
     applies = jnp.isfinite(loss) & jnp.isfinite(norm) & (state.skipped_in_a_row < max_skipped_steps)

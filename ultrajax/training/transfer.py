@@ -101,7 +101,7 @@ def transferred(
         of_all = _table_share(keys, weight) * _backbone_share(keys, blueprint, name)
         share = np.asarray(of_all * _kept_layers(keys, blueprint, weight), np.float32)
         blend = share * values + (1 - share) * reference[name]
-        mixed[name] = jnp.where(share == 0, reference[name], blend)
+        mixed[name] = jnp.where(share == 0, reference[name], blend).astype(values.dtype)
     return mixed
 
 

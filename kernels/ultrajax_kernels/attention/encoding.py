@@ -7,6 +7,8 @@ import jax.numpy as jnp
 
 from ultrajax_kernels.attention.rotary import rotate
 
+ROTATED = "rotated"  # tells a checkpoint policy a joint projection that was rotated in place
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

@@ -9,10 +9,11 @@ import functools
 from typing import Any
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 
 from ultrajax_kernels.attention import gpu, gpu_encoding
 from ultrajax_kernels.attention.call import Call
-from ultrajax_kernels.attention.encoding import Encoding
+from ultrajax_kernels.attention.encoding import ROTATED, Encoding
 from ultrajax_kernels.attention.gpu import Extras
 from ultrajax_kernels.attention.gpu_jobs import Heads
 from ultrajax_kernels.attention.gpu_kernels import Settings
@@ -45,7 +46,7 @@ def _forward(
     if encoding.scales is not None:
         qk = gpu_encoding.norm_and_rotate(qkv, encoding)
     elif encoding.cos_sin is not None:
-        qk = qkv = gpu_encoding.rotate_in_place(qkv, encoding)
+        qk = qkv = checkpoint_name(gpu_encoding.rotate_in_place(qkv, encoding), ROTATED)
     q, k, v = Heads(qk, 0, heads), Heads(qk, heads, groups), Heads(qkv, heads + groups, groups)
     saved = gpu.forward(settings, q, k, v, extras)
     return saved.out, (saved, encoding)

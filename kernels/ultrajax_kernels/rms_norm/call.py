@@ -4,6 +4,8 @@ import dataclasses
 
 import jax
 
+KERNEL_PREFIX = "pallas_rms_norm_"  # by which a checkpoint policy can tell these cheap kernels
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

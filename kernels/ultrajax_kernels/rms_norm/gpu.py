@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ultrajax_kernels import backends, cards, mosaic
-from ultrajax_kernels.rms_norm.call import Call
+from ultrajax_kernels.rms_norm.call import KERNEL_PREFIX, Call
 
 WARPS, LANES = 4, 32
 WIDEST_ROW = 2048  # beyond this the backward pass is far out of registers
@@ -100,7 +100,7 @@ class _Rows:
             out_type=like,
             grid=(self.blocks,),
             grid_names=("block",),
-            kernel_name=f"pallas_rms_norm_{name}",
+            kernel_name=KERNEL_PREFIX + name,
             # No memory is both read and written, and a sum across warps has its own barriers.
             compiler_params=plgpu.CompilerParams(
                 unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane

@@ -25,7 +25,7 @@ class Doubling(Method):
         return {"count": jnp.int32(0)}
 
     def mode_at(self, step):
-        return {"rematerialize": step < 2}
+        return {"recompute": "full" if step < 2 else "none"}
 
     def after_update(self, state, aux):
         count = state.methods[self.name]["count"] + 1

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from ultrajax.config import Config
 from ultrajax.models.context import Aux
+from ultrajax.models.rounding import widened
 from ultrajax.models.weights import Params
 from ultrajax.training.methods.base import Method, Metrics
 from ultrajax.training.state import TrainState
@@ -25,6 +26,7 @@ class WeightAverage(Method):
         return config.training.ema_decay is not None
 
     def init(self, params: Params) -> Any:
+        params = params | widened(self.setting.optimizer.trained(params))
         return {"params": jax.tree.map(jnp.copy, params), "mass": jnp.float32(0)}
 
     def after_update(self, state: TrainState, aux: Aux) -> tuple[TrainState, Metrics]:

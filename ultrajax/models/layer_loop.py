@@ -1,0 +1,237 @@
+"""A scan over layers whose backward pass costs no copies.
+
+`lax.scan` copies each residual into a stack that it has first filled with zeros. On a GPU it is
+worse: XLA lets a kernel write straight into that stack, and then runs the kernel a second time for
+the layer's own use of the result. Here the layer reads each residual back from its stack, so the
+kernel runs once and nothing is copied.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.extend import core
+
+from ultrajax.models.rounding import RunningSum, stochastic_add
+
+Body = Callable[[Any, Any, Any], tuple[Any, Any]]
+"""(x, one layer's inputs, what all layers share) -> (x, that layer's outputs)."""
+_Values = dict[core.Var, Any]
+
+# Their results are derived again in the backward pass, so that no array is stored in two shapes.
+_VIEWS = (jax.lax.reshape_p, jax.lax.squeeze_p, jax.lax.broadcast_in_dim_p)
+
+
+def layer_loop(body: Body, x: Any, layers: Any, shared: Any) -> tuple[Any, Any]:
+    """As `lax.scan` over `layers`, which may hold `RunningSum`s. `body` closes over no tracer."""
+    nodes, structure = jax.tree.flatten(layers, _is_running_sum)
+    values = [node.value if _is_running_sum(node) else node for node in nodes]
+    sums = [(node.total, node.keys) if _is_running_sum(node) else None for node in nodes]
+
+    def of_values(x: Any, values: list[jax.Array], shared: Any) -> tuple[Any, Any]:
+        return body(x, structure.unflatten(values), shared)
+
+    return _loop(of_values, x, values, shared, sums)
+
+
+def has_running_sums(tree: Any) -> bool:
+    return any(map(_is_running_sum, jax.tree.leaves(tree, _is_running_sum)))
+
+
+def _is_running_sum(node: Any) -> bool:
+    return isinstance(node, RunningSum)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _loop(body: Body, x: Any, layers: list[jax.Array], shared: Any, sums: Any) -> tuple[Any, Any]:
+    return jax.lax.scan(lambda x, layer: body(x, layer, shared), x, layers)
+
+
+class _Layer:
+    """A layer's forward pass as one flat jaxpr, and its backward pass."""
+
+    def __init__(self, body: Body, inputs: tuple[Any, Any, Any], perturbed: Any) -> None:
+        """`inputs` are examples for `body`, of which the `perturbed` get a gradient."""
+
+        def linearize(*inputs: Any) -> tuple[Any, Any]:
+            def of_perturbed(chosen: Any) -> tuple[Any, Any]:
+                results = body(*_filled(chosen, inputs))
+                return _floats(results), results
+
+            chosen = jax.tree.map(lambda a, wanted: a if wanted else None, inputs, perturbed)
+            _, pull_back, results = jax.vjp(of_perturbed, chosen, has_aux=True)
+            return results, pull_back
+
+        nested, shapes = jax.make_jaxpr(linearize, return_shape=True)(*inputs)
+        flat = jax.make_jaxpr(functools.partial(_inlined, nested))(*jax.tree.leaves(inputs))
+        self._jaxpr = jaxpr = flat.jaxpr
+        self._constants = dict(zip(jaxpr.constvars, flat.consts, strict=True))
+        self._results, self._pull_back = map(jax.tree.structure, shapes)
+        self._residuals = jaxpr.outvars[self._results.num_leaves :]
+        self._x = jaxpr.invars[: len(jax.tree.leaves(inputs[0]))]
+
+        needed = set(_variables(self._residuals))
+        self._views: list[core.JaxprEqn] = []
+        self.stored: list[Any] = []
+        for equation in reversed(jaxpr.eqns):
+            used = [variable for variable in equation.outvars if variable in needed]
+            if used and equation.primitive in _VIEWS:
+                self._views.insert(0, equation)
+                needed.update(_variables(equation.invars))
+            else:
+                self.stored += used
+        self.stored += [variable for variable in self._x if variable in needed]
+
+    def forward(self, inputs: Any, store: Callable[[int, jax.Array], jax.Array]) -> Any:
+        """`store` gets each of `stored` by its place there, and returns what stands for it."""
+        places = {variable: place for place, variable in enumerate(self.stored)}
+        given = dict(zip(self._jaxpr.invars, jax.tree.leaves(inputs), strict=True))
+        for variable in self._x:
+            if variable in places:
+                store(places[variable], given[variable])
+        values = self._constants | given
+        for equation in self._jaxpr.eqns:
+            for variable, value in _evaluated(equation, values).items():
+                values[variable] = store(places[variable], value) if variable in places else value
+        results = self._jaxpr.outvars[: self._results.num_leaves]
+        return self._results.unflatten(_read(results, values))
+
+    def backward(self, rest: Any, stored: Sequence[jax.Array], cotangents: Any) -> Any:
+        """The gradients of the inputs. `rest` are those that follow x."""
+        given = zip(self._jaxpr.invars[len(self._x) :], jax.tree.leaves(rest), strict=True)
+        values = self._constants | dict(given) | dict(zip(self.stored, stored, strict=True))
+        for equation in self._views:
+            values |= _evaluated(equation, values)
+        return self._pull_back.unflatten(_read(self._residuals, values))(cotangents)[0]
+
+
+def _forward(body: Body, *primals: Any) -> tuple[tuple[Any, Any], Any]:
+    x, layers, shared, sums = custom_vjp_primal_tree_values(primals)
+    perturbed = jax.tree.map(_is_float, x), *jax.tree.map(lambda p: p.perturbed, primals[1:3])
+    layer = _Layer(body, (x, [values[0] for values in layers], shared), perturbed)
+
+    def step(before: Any, own: list[jax.Array]) -> tuple[Any, Any]:
+        index, x, stacks = *before[:2], list(before[2])
+
+        def store(place: int, value: jax.Array) -> jax.Array:
+            stacks[place] = _put(stacks[place], index, value)
+            # Without the barrier, XLA would see through the round trip.
+            return _at(jax.lax.optimization_barrier(stacks[place]), index)
+
+        x, outputs = layer.forward((x, own, shared), store)
+        return (index + 1, x, stacks), outputs
+
+    count = len(layers[0])
+    empty = [jax.lax.empty((count, *v.aval.shape), v.aval.dtype) for v in layer.stored]
+    (_, x, stacks), outputs = jax.lax.scan(step, (0, x, empty), layers)
+    backward = functools.partial(_backward, layer, perturbed)
+    return (x, outputs), jax.tree_util.Partial(backward, layers, shared, sums, stacks)
+
+
+def _backward(
+    layer: _Layer, perturbed: Any, layers: Any, shared: Any, sums: Any, stacks: Any, cotangents: Any
+) -> tuple[Any, ...]:
+    def dense(a: Any) -> jax.Array:
+        return jnp.zeros(a.shape, a.dtype) if isinstance(a, SymbolicZero) else a
+
+    dx, doutputs = jax.tree.map(dense, _floats(cotangents))
+    dshared = jax.tree.map(lambda a, p: jnp.zeros_like(a) if p else None, shared, perturbed[2])
+    dlayers = [
+        None if not wanted else running[0] if running else jax.lax.empty(a.shape, a.dtype)
+        for a, wanted, running in zip(layers, perturbed[1], sums, strict=True)
+    ]
+
+    def step(after: Any, own: Any) -> tuple[Any, None]:
+        (index, dx, dlayers, dshared), (values, stored, doutputs, keys) = after, own
+        dx, dvalues, down_shared = layer.backward((values, shared), stored, (dx, doutputs))
+
+        def written(stack: jax.Array, gradient: jax.Array, key: jax.Array | None) -> jax.Array:
+            if key is not None:
+                gradient = stochastic_add(_at(stack, index), gradient, key)
+            return _put(stack, index, gradient)
+
+        dlayers = jax.tree.map(
+            lambda stack, *rest: None if stack is None else written(stack, *rest),
+            *(dlayers, dvalues, keys),
+            is_leaf=_is_none,
+        )
+        return (index - 1, dx, dlayers, jax.tree.map(jnp.add, dshared, down_shared)), None
+
+    # XLA updates a slice in place only if its index comes straight from the carry.
+    first = len(layers[0]) - 1, dx, dlayers, dshared
+    each = layers, stacks, doutputs, [running and running[1] for running in sums]
+    (_, *gradients), _ = jax.lax.scan(step, first, each, reverse=True)
+    return *gradients, None
+
+
+_loop.defvjp(_forward, lambda _, pull_back, cotangents: pull_back(cotangents), symbolic_zeros=True)
+
+
+def _inlined(closed: core.ClosedJaxpr, *args: Any) -> list[Any]:
+    """Evaluates a jaxpr without the inner calls and markers that would hide a kernel's result."""
+    jaxpr = closed.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+    for equation in jaxpr.eqns:
+        operands = _read(equation.invars, values)
+        if equation.primitive is core.primitives.jit_p:
+            results = _inlined(equation.params["jaxpr"], *operands)
+            values.update(zip(equation.outvars, results, strict=True))
+        elif _is_marker(equation):
+            values[equation.outvars[0]] = operands[0]
+        else:
+            values |= _evaluated(equation, values)
+    return _read(jaxpr.outvars, values)
+
+
+def _is_marker(equation: core.JaxprEqn) -> bool:
+    """`jax.checkpoint` names what it keeps, and rounds it to the type that it already has."""
+    if equation.primitive is jax.lax.reduce_precision_p:
+        own = jnp.finfo(equation.outvars[0].aval.dtype)  # type: ignore[attr-defined]
+        bits = equation.params["exponent_bits"], equation.params["mantissa_bits"]
+        return bits == (own.nexp, own.nmant)
+    return equation.primitive is core.primitives.name_p
+
+
+def _evaluated(equation: core.JaxprEqn, values: _Values) -> _Values:
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        params = primitive.get_bind_params(equation.params)
+        results = primitive.bind(*_read(equation.invars, values), **params)
+    results = results if primitive.multiple_results else [results]
+    return dict(zip(equation.outvars, results, strict=True))
+
+
+def _read(atoms: Iterable[Any], values: _Values) -> list[Any]:
+    return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
+
+
+def _variables(atoms: Iterable[Any]) -> list[core.Var]:
+    return [atom for atom in atoms if isinstance(atom, core.Var)]
+
+
+def _at(stack: jax.Array, index: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
+
+
+def _put(stack: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(stack, value, index, 0, allow_negative_indices=False)
+
+
+def _is_float(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def _floats(tree: Any) -> Any:
+    return jax.tree.map(lambda array: array if _is_float(array) else None, tree)
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
+def _filled(some: Any, whole: Any) -> Any:
+    """`some`, with the leaves of `whole` where it has None."""
+    return jax.tree.map(lambda a, b: b if a is None else a, some, whole, is_leaf=_is_none)
