@@ -73,6 +73,10 @@ class Blueprint:
     def frozen_bytes(self) -> int:
         return sum(one.size * one.dtype.itemsize for one in self.weights.values() if one.frozen)
 
+    def unfrozen(self, by_name: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries of the weights that get a gradient."""
+        return {name: value for name, value in by_name.items() if not self.weights[name].frozen}
+
     def shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         return {name: weight.stored_like for name, weight in self.weights.items()}
 

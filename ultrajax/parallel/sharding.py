@@ -172,8 +172,8 @@ class Partitioner:
     def sum_gradients(self, grads: Params) -> Params:
         """Over the devices that hold the same part of a weight."""
         summed = {}
-        for name, spec in self.specs.items():
-            sharded = jax.tree.leaves(tuple(spec))
+        for name in filter(grads.__contains__, self.specs):
+            sharded = jax.tree.leaves(tuple(self.specs[name]))
             summed[name] = self._sum(grads[name], [axis for axis in AXES if axis not in sharded])
         return summed
 

@@ -55,7 +55,7 @@ class Bfloat16Sums:
             }, (loss, aux, after)
 
         split = jax.tree.map(lambda a: a.reshape(parts, -1, *a.shape[1:]), (tokens, carry))
-        zeros = jax.tree.map(jnp.zeros_like, params)
+        zeros = jax.tree.map(jnp.zeros_like, objective.partitioner.blueprint.unfrozen(params))
         grads, (*each, after) = jax.lax.scan(add, zeros, split)
         loss, aux = jax.tree.map(lambda a: a.sum(0), each)
         return Totals(loss, grads, aux), jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), after)

@@ -26,7 +26,7 @@ class Totals(NamedTuple):
     """Means over the whole step: `loss` per real target, `aux` per row."""
 
     loss: jax.Array
-    grads: Params
+    grads: Params  # of the weights that are not frozen
     aux: Aux
 
 
@@ -84,15 +84,16 @@ class OverDevices:
         def summed(*args: Any) -> tuple[Totals, Carry | None]:
             (loss, grads, aux), carry = share(*args)
             loss, aux = partitioner.sum_over_rows_and_stages((loss, aux))
-            return Totals(loss, partitioner.sum_gradients(grads), aux), carry
+            grads = partitioner.sum_gradients(partitioner.blueprint.unfrozen(grads))
+            return Totals(loss, grads, aux), carry
 
         carried = None if carry is None else partitioner.carry_specs(carry)
         whole: Any = jax.P()
-        weights: Any = partitioner.specs
+        unfrozen: Any = partitioner.blueprint.unfrozen(partitioner.specs)
         run = partitioner.shard_map(
             summed,
-            in_specs=(weights, partitioner.tokens, carried, whole),
-            out_specs=(Totals(whole, weights, whole), carried),
+            in_specs=(partitioner.specs, partitioner.tokens, carried, whole),
+            out_specs=(Totals(whole, unfrozen, whole), carried),
         )
         return run(state.params, tokens, carry, step)
 
@@ -108,10 +109,11 @@ class Accumulation:
     def __call__(
         self, params: Params, tokens: Tokens, carry: Carry | None, step: Step
     ) -> tuple[Totals, Carry | None]:
-        objective = self.objective
+        objective, every = self.objective, params
+        params = objective.partitioner.blueprint.unfrozen(every)
 
         def forward(params: Params, piece: Tokens, carry: Carry | None) -> tuple[jax.Array, Any]:
-            model = objective.bind(params)
+            model = objective.bind(every | params)
             features, carry, aux = model(objective.context(piece, step, carry), carry)
             loss, figures = objective.loss(model, features, piece, step)
             aux = objective.aux(aux, piece, step) | figures

@@ -59,9 +59,11 @@ def plain_excess(config: Config, layout: Layout, memory: int | None) -> str | No
     if memory is None:
         return None
     limit = f"The limit is a device's {memory / 2**30:,.1f} GiB."
-    parameters = Blueprint(model, model.vocab_size or 1).parameter_count
+    blueprint = Blueprint(model, model.vocab_size or 1, training.frozen, jnp.dtype("bfloat16"))
+    parameters = blueprint.parameter_count
     keeps_moments = not (config.optimizer.is_custom or config.parallel.fsdp.cpu_offload)
-    state = parameters * bytes_per_parameter(config, int(keeps_moments)) // layout.devices
+    state = parameters * bytes_per_parameter(config, int(keeps_moments))
+    state = (state + blueprint.frozen_bytes) // layout.devices
     if state > memory:
         return (
             f"A model of {parameters:,} parameters (model.n_layer = {model.n_layer:,}, "
