@@ -85,10 +85,10 @@ def _config(model: dict[str, Any]) -> Any:
     return ultrajax.load_config("llama1b", {"model": model}).model
 
 
-def decoding_case(name: str, rows: int, **model: Any) -> Case:
-    """With other `model` keys on both sides."""
+def llama_sizes(model: dict[str, Any]) -> dict[str, Any]:
+    """Those of `llama1b` with other `model` keys, by transformers' names."""
     ours = _config(model)
-    sizes = {
+    return {
         "layers": ours.n_layer,
         "hidden_size": ours.n_embd,
         "num_attention_heads": ours.n_head,
@@ -97,6 +97,11 @@ def decoding_case(name: str, rows: int, **model: Any) -> Case:
         "intermediate_size": ours.intermediate_size,
         "vocab_size": ours.vocab_size,
     }
+
+
+def decoding_case(name: str, rows: int, **model: Any) -> Case:
+    """With other `model` keys on both sides."""
+    sizes = llama_sizes(model)
     peer = Peer(
         "transformers, static cache",
         function="benchmarks.peers.decoding:measure",

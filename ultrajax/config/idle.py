@@ -18,6 +18,7 @@ from ultrajax.config import (
     parallel,
     pipeline,
     routing,
+    tasks,
     tokenizer,
     wgpu,
 )
@@ -78,6 +79,13 @@ def _of_whole_files(data: Any) -> Iterator[str]:
         is_text = isinstance(source, dataset_sources.LocalTextConfig)
         if is_text and dataset.document_unit(source, data.tokenizer) == "file":
             yield from (prefix + key for key in ("append_eos", "max_records", "skip_bad_records"))
+
+
+def _of_plain_documents(config: Config) -> Iterator[str]:
+    for prefix in config.dataset.all_sources():
+        yield from (f"dataset.{prefix}{key}" for key in ("append_eos", "text_fields"))
+        if config.training.task.type == "grpo":
+            yield f"dataset.{prefix}long_conversations"
 
 
 def _rate_schedules(training: TrainingConfig) -> Iterable[str]:
@@ -143,6 +151,8 @@ IDLE: dict[type[Section], list[Idle]] = {
             "training.context_strategy training.sample_interval_iters",
             lambda c: c.generation.prompt is None,
         ),
+        Idle(_of_plain_documents, lambda c: c.training.task.type in tasks.RECORD_TASKS),
+        Idle("model.dropout", lambda c: c.training.task.type in tasks.RECORD_TASKS),
         Idle("run_layout", lambda c: c.logging.output_dir or c.training.resume_run_dir),
         Idle(
             "logging.output_dir",
@@ -191,6 +201,13 @@ IDLE: dict[type[Section], list[Idle]] = {
         Idle("gradient_accumulation_steps", _derives_accumulation),
         Idle("eval_frequency", lambda t: t.eval_interval_iters and t.sample_interval_iters),
         Idle("amp_warmup_steps", lambda t: t.precision == "float32"),
+        Idle("gdpo.group_size gdpo.reward", lambda t: t.task.type == "grpo"),
+        Idle("task.scale_rewards", lambda t: t.task.type == "grpo" and t.gdpo.enabled),
+    ],
+    tasks.DpoConfig: [Idle("margin", lambda t: t.loss != "simpo")],
+    tasks.GrpoConfig: [
+        Idle("answer_field", lambda t: {"exact_match", "numeric"}.isdisjoint(t.rewards)),
+        Idle("format_pattern", lambda t: "format" not in t.rewards),
     ],
     InitTransferConfig: [
         Idle("decoder_blend_alpha", lambda t: t.preserve_fresh_decoder),

@@ -114,12 +114,19 @@ class GivenFunction(str):
 
     function: Callable[..., Any]
 
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "GivenFunction":
+        named = function if hasattr(function, "__qualname__") else type(function)
+        given = cls(f"{named.__module__}:{named.__qualname__}")
+        given.function = function
+        return given
+
 
 class GdpoConfig(Switched):
-    """GDPO: each step also samples continuations of its rows, and favours the better rewarded."""
+    """GDPO: each reward is normalised on its own. Under `grpo` the first is hard, the rest easy."""
 
     enabled: bool = False
-    """Add the policy gradient to that of the cross-entropy."""
+    """Under `next_token`, also continue each row, and add that policy gradient."""
     group_size: Count = 1
     """Samples per row. It must be 2 or more, so that they can be compared."""
     reward: str | None = None
@@ -148,12 +155,7 @@ class GdpoConfig(Switched):
     def _name_function(cls, reward: Any, validate: Callable[[Any], str | None]) -> str | None:
         if isinstance(reward, GivenFunction):
             return reward
-        if not callable(reward):
-            return validate(reward)
-        named = reward if hasattr(reward, "__qualname__") else type(reward)
-        given = GivenFunction(f"{named.__module__}:{named.__qualname__}")
-        given.function = reward
-        return given
+        return GivenFunction.of(reward) if callable(reward) else validate(reward)
 
     def broken_rules(self) -> Iterator[str]:
         if not self.enabled:

@@ -8,6 +8,7 @@ from pydantic import Field, SecretStr, ValidationInfo, field_validator, model_va
 
 from ultrajax.config.base import Section
 from ultrajax.config.dataset import DatasetConfig
+from ultrajax.config.dataset_sources import RecordsConfig
 from ultrajax.config.dragon import DragonConfig
 from ultrajax.config.generation import GenerationConfig
 from ultrajax.config.logging import LoggingConfig
@@ -15,6 +16,7 @@ from ultrajax.config.model import ModelConfig, has_position_table, has_unbounded
 from ultrajax.config.optimizer import OptimizerConfig
 from ultrajax.config.parallel import ParallelConfig
 from ultrajax.config.run_layout import RunLayoutConfig
+from ultrajax.config.tasks import RECORD_TASKS
 from ultrajax.config.training import TrainingConfig
 from ultrajax.config.transformer import TransformerConfig
 from ultrajax.config.wgpu import WgpuConfig
@@ -65,7 +67,8 @@ class Config(Section):
     def _isolate_chats(cls, training: TrainingConfig, info: ValidationInfo) -> TrainingConfig:
         dataset = info.data.get("dataset")  # absent if it has faults of its own
         unsaid = "isolate_documents" not in training.model_fields_set
-        if unsaid and dataset and dataset.trains_on_conversations():
+        chats = dataset and dataset.trains_on_conversations()
+        if unsaid and (chats or training.task.type == "dpo"):
             return training.model_copy(update={"isolate_documents": True})
         return training
 
@@ -106,6 +109,8 @@ class Config(Section):
         if self.model.lora:
             for key in self.training.init_transfer.given():
                 yield f"training.init_transfer.{key} does not go with model.lora's frozen weights"
+        if self.training.task.type in RECORD_TASKS:
+            yield from self._broken_record_rules()
         if self.model.mup_base_width:
             yield from self._broken_mup_rules()
         if getattr(self.model, "tie_word_embeddings", False):
@@ -127,6 +132,18 @@ class Config(Section):
             yield (
                 'training.sequence_kernel_override needs model.architecture = "dragon" or "mamba"'
             )
+
+    def _broken_record_rules(self) -> Iterator[str]:
+        task = f'training.task.type = "{self.training.task.type}"'
+        for prefix, source in self.dataset.all_sources().items():
+            if not isinstance(source, RecordsConfig):
+                yield f'{task} needs records, which dataset.{prefix}type = "{source.type}" lacks'
+                continue
+            for key in ("streaming", "sequence_field", "template"):
+                if getattr(source, key):
+                    yield f"{task} does not go with dataset.{prefix}{key}"
+            if self.training.task.type == "dpo" and len(source.chat_fields or ()) == 1:
+                yield f"dataset.{prefix}chat_fields must end with the chosen and the rejected field"
 
     def _broken_mup_rules(self) -> Iterator[str]:
         key, model = "model.mup_base_width", self.model

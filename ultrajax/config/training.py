@@ -25,6 +25,7 @@ from ultrajax.config.methods import (
     broken_rate_rules,
 )
 from ultrajax.config.stages import Stage, broken_stage_rules
+from ultrajax.config.tasks import RECORD_TASKS, NextTokenConfig, TaskConfig
 from ultrajax.config.transfer import InitTransferConfig
 
 LaunchMode = Literal[
@@ -57,6 +58,8 @@ class TrainingConfig(Section):
     """Rows per micro-batch on each data replica; with `rows_per_step`, the most that one takes."""
     rows_per_step: Span | None = None
     """Rows in a step on any number of devices. The batch size and accumulation are derived."""
+    task: TaskConfig = NextTokenConfig()
+    """What is learned: `next_token`, `dpo`, `grpo` or `distill`."""
     seed: int = Field(default=1337, lt=2**64)
     """Seed of the initial weights, dropout, data order and samples."""
     gradient_accumulation_steps: PositiveInt = 1
@@ -148,7 +151,7 @@ class TrainingConfig(Section):
     continual_backprop: ContinualBackpropConfig = ContinualBackpropConfig()
     """Renewing a Dragon's least useful neurons."""
     gdpo: GdpoConfig = GdpoConfig()
-    """A policy gradient from rewarded samples, beside the cross-entropy."""
+    """Advantages from rewards that are normalised one by one."""
 
     @model_validator(mode="before")
     @classmethod
@@ -208,8 +211,29 @@ class TrainingConfig(Section):
                 "epoch is; set training.max_iters or training.max_tokens"
             )
         yield from broken_stage_rules(self.stages)
+        yield from self._broken_task_rules()
         yield from self._broken_launch_rules()
         yield from broken_rate_rules(self.module_lr_scales)
+
+    def _broken_task_rules(self) -> Iterator[str]:
+        task = self.task
+        named = f'training.task.type = "{task.type}"'
+        clashes = {
+            "tbptt_chunk_size": task.type in RECORD_TASKS and self.tbptt_chunk_size,
+            "tbptt_persist_across_steps": task.type == "distill"
+            and self.tbptt_persist_across_steps,
+            "stages": task.type == "grpo" and self.stages,
+            "gdpo.enabled": task.type in ("dpo", "distill") and self.gdpo.enabled,
+        }
+        yield from (f"{named} does not go with training.{key}" for key in clashes if clashes[key])
+        unsaid = "isolate_documents" not in self.model_fields_set
+        if task.type == "dpo" and not (self.isolate_documents or unsaid):
+            yield f"{named} needs training.isolate_documents, to keep a pair's sides apart"
+        if task.type == "grpo" and task.completion_tokens(self.block_size) >= self.block_size:
+            yield (
+                f"training.block_size = {self.block_size} leaves no room for a prompt beside "
+                f"training.task.max_completion_tokens = {task.completion_tokens(self.block_size)}"
+            )
 
     def _broken_launch_rules(self) -> Iterator[str]:
         mode = f'training.launch_mode = "{self.launch_mode}"'

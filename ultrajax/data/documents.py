@@ -31,6 +31,8 @@ class Piece(NamedTuple):
     tools: Tools = None  # with messages
     held_out: bool = False
     fault: str | None = None  # why a malformed record, which has no content, cannot be read
+    task_record: Any = None  # a preference pair or a prompt, which stands in place of the content
+    second_start: int | None = None  # with ids: where another document begins in them
 
     @property
     def completes_document(self) -> bool:
@@ -72,6 +74,8 @@ class Source:
     streaming: bool = False
     long_conversations: str | None = None
     """Set if the documents are conversations: `cut` or `drop` one too long for a row."""
+    holds_pairs: bool = False
+    """Whether each record is two documents: a chosen side and a rejected one."""
     correction: str | None = None
     """Set if format 1 read the same files otherwise."""
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ultrajax.data.chat.format import ChatFormat
+from ultrajax.data.chat.task_records import encode_pair
 from ultrajax.data.documents import Piece, Source
 from ultrajax.data.shards import Tokens
 from ultrajax.data.tokenizers.base import Tokenizer, UnencodableText
@@ -96,7 +97,7 @@ class Encoder:
         return piece
 
     def _encode_all(self, group: list[Piece]) -> Encoded:
-        group = [*map(self._rendered, group)] if self.chat else group
+        group = [*map(self._rendered, group)] if self.chat or self.source.holds_pairs else group
         encoded = self._ids(group)
         sizes = np.fromiter(map(len, encoded), np.int64, len(group))
         begins, ends, held_out = (
@@ -128,15 +129,25 @@ class Encoder:
             mask = np.concatenate([np.empty(0, bool), *filled])
             mask = np.insert(mask, cuts, mask[cuts - 1])  # EOS counts if the last token does
         lengths = sizes + ended
-        starts = (np.cumsum(lengths) - lengths)[begins & (lengths > 0)]
+        offsets = np.cumsum(lengths) - lengths
+        starts = offsets[begins & (lengths > 0)]
+        if self.source.holds_pairs:
+            seconds = [
+                at + p.second_start for at, p in zip(offsets, group, strict=True) if p.second_start
+            ]
+            starts = np.sort(np.append(starts, np.array(seconds, starts.dtype)))
         tokens = Tokens(np.concatenate(parts), starts, mask)
         faults = {index: piece.fault for index, piece in enumerate(group) if piece.fault}
         return Encoded(tokens, lengths, held_out, faults)
 
     def _rendered(self, piece: Piece) -> Piece:
-        if self.chat is None or piece.messages is None:
-            return piece
         try:
+            if piece.task_record:
+                sides = encode_pair(piece.task_record, piece.tools, self.tokenizer, self.chat)
+                ids, mask = map(np.concatenate, zip(*sides, strict=True))
+                return piece._replace(content=ids, mask=mask, second_start=len(sides[0][0]))
+            if self.chat is None or piece.messages is None:
+                return piece
             ids, mask = self.chat.example(piece.messages, piece.tools)
         except InputError as error:
             raise InputError(f"{piece.origin} {piece.number}: {error}") from error

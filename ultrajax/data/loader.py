@@ -53,6 +53,7 @@ class Data:
         self._validation_tokens, self._corrections = opened.validation_tokens, opened.corrections
 
         self.tokenizer = opened.tokenizer
+        self.prompts = opened.prompts
         self.source_names = list(opened.trained)
         self.vocab_size: int = config.model.vocab_size or opened.tokenizer.vocab_size
         self.epoch_tokens = config.dataset.epoch_rows * self._block_size

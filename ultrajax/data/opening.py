@@ -16,6 +16,7 @@ from ultrajax.config.dataset_sources import (
     SourceConfig,
 )
 from ultrajax.config.staging import stage_configs
+from ultrajax.config.tasks import RECORD_TASKS, GrpoConfig
 from ultrajax.config.universality import UniversalityManifestConfig, UniversalityNcaConfig
 from ultrajax.data.cache import cache_folder, digest
 from ultrajax.data.chat.format import ChatFormat
@@ -26,6 +27,8 @@ from ultrajax.data.dummy import DEFAULT_VOCAB_SIZE, prepare_dummy
 from ultrajax.data.encoding import Encoder
 from ultrajax.data.holdout import Holdout
 from ultrajax.data.overlap import agreed_holdouts, without_copies
+from ultrajax.data.pairs import pair_corpus
+from ultrajax.data.prompts import PromptList
 from ultrajax.data.rows import Span
 from ultrajax.data.sources import open_source
 from ultrajax.data.store_part import TokenCache
@@ -50,6 +53,7 @@ class Corpora(NamedTuple):
     validation_tokens: int
     corrections: list[str]  # how format 1 may have read them otherwise
     validation_sets: dict[str, TokenSpan]  # scored beside those
+    prompts: PromptList | None = None  # which the rows name, if the task completes prompts
 
 
 class _Entry(NamedTuple):
@@ -111,20 +115,27 @@ def open_corpora(
             entries, [apart, *named.values()], elsewhere, cache
         )
         named = {name: each for name, each in zip(named, others, strict=True) if each}
+    prompts, task, block_size = None, config.training.task, config.training.block_size
+    if isinstance(task, GrpoConfig):
+        prompts = PromptList(block_size, task.completion_tokens(block_size), task.group_size)
+
+    def corpus_of(entry: _Entry) -> Corpus:
+        return _corpus(config, entry, tokenizer, first_block_size, prompts)
+
     weights = [entry.keys.weight if isinstance(entry.keys, Part) else 1.0 for entry in entries]
     names = _names(entries) if dataset.type == "mix" else [""]
     trained = {
-        name: (weight / sum(weights), _corpus(config, entry, tokenizer, first_block_size))
+        name: (weight / sum(weights), corpus_of(entry))
         for name, weight, entry in zip(names, weights, entries, strict=True)
     }
     scored = trained
     if apart is not None:
-        scored = {"": (1.0, _corpus(config, apart, tokenizer, first_block_size))}
+        scored = {"": (1.0, corpus_of(apart))}
     sets = {}
     for name, entry in named.items():
         if name in scored:
             raise InputError(f'dataset.validation_sets: "{name}" names a source of dataset.mix.')
-        if (span := _corpus(config, entry, tokenizer, first_block_size).validation) is None:
+        if (span := corpus_of(entry).validation) is None:
             raise InputError(f"{entry.table} has too little text to hold any out.")
         sets[name] = span
     for entry, (_, corpus) in zip([apart] if apart else entries, scored.values(), strict=True):
@@ -149,6 +160,7 @@ def open_corpora(
         sum(corpus.summary["validation_tokens"] or 0 for _, corpus in scored.values()),
         corrections,
         sets,
+        prompts,
     )
 
 
@@ -164,10 +176,11 @@ def _entry(
         defaults = SourceConfig.model_fields
         unset = [key for key in dataset.used_keys if getattr(keys, key) is defaults[key].default]
         keys = keys.model_copy(update={key: getattr(dataset, key) for key in unset})
-    if keys.is_chat():
+    task = config.training.task.type
+    if keys.is_chat() or task in RECORD_TASKS:
         keys = keys.model_copy(update={"streaming": False})
     given = None if dataset.type == "mix" else records
-    source = open_source(keys, dataset.tokenizer, cache, table, given)
+    source = open_source(keys, dataset.tokenizer, cache, table, given, task)
     return _Entry(table, keys, cache, Holdout(ratio, dataset.split_by, dataset.split_seed), source)
 
 
@@ -302,7 +315,11 @@ def _choose_template(config: Config, tokenizer: Tokenizer) -> None:
 
 
 def _corpus(
-    config: Config, entry: _Entry, tokenizer: Tokenizer, first_block_size: int | None
+    config: Config,
+    entry: _Entry,
+    tokenizer: Tokenizer,
+    first_block_size: int | None,
+    prompts: PromptList | None,
 ) -> Corpus:
     dataset = config.dataset
     block_size, rows = config.training.block_size, dataset.val_samples
@@ -310,6 +327,10 @@ def _corpus(
         chat = ChatFormat(tokenizer, dataset.allow_dropped_parts) if entry.source.is_chat else None
         encoder = Encoder(entry.source, tokenizer, dataset.num_workers, chat)
         holdout, first = entry.holdout, first_block_size or block_size
+        if prompts:
+            return prompts.corpus(encoder, holdout, entry.cache)
+        if entry.source.holds_pairs:
+            return pair_corpus(encoder, holdout, block_size, entry.cache)
         if chat:
             packed = config.training.isolate_documents
             return chat_corpus(encoder, holdout, block_size, packed, entry.cache, first)

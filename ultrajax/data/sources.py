@@ -28,6 +28,7 @@ from ultrajax.config.dataset_sources import (
 from ultrajax.config.tokenizer import TokenizerConfig
 from ultrajax.data.cache import digest, file_digest
 from ultrajax.data.chat.records import Conversations
+from ultrajax.data.chat.task_records import Preferences, Prompts
 from ultrajax.data.data_file import DataFile, format_of, local_file
 from ultrajax.data.documents import Piece, Pieces, Source, SourceFile
 from ultrajax.data.files import find_files
@@ -44,6 +45,7 @@ from ultrajax.urls import REDACTED, redact_url
 logger = logging.getLogger(__name__)
 
 _NOT_STDLIB = {"site-packages", "dist-packages", "__pycache__"}
+_TASK_RECORDS = {"dpo": Preferences, "grpo": Prompts}
 _NAMED_SPLITS = "files that are named for validation or test are no longer trained on"
 
 
@@ -53,10 +55,11 @@ def open_source(
     cache: TokenCache,
     table: str,
     records: Any = None,
+    task: str = "next_token",
 ) -> Source | None:
     """None for a source that makes its own tokens. `table` is the config table, for messages.
 
-    `records` stand in for the files of a `custom` source.
+    `records` stand in for the files of a `custom` source. The `task` decides what a record holds.
     """
     match config:
         case PythonStdlibConfig():
@@ -71,36 +74,39 @@ def open_source(
             file = local_file(Path(os.path.expanduser(config.path)), f"{table}.path", cache.folder)
             return _text_file(config, file, document_unit(config, tokenizer))
         case CustomConfig() if records is not None:
-            return _in_memory(config, records, "data")
+            return _in_memory(config, records, "data", task)
         case CustomConfig():
-            return _custom(config, document_unit(config, tokenizer), cache.folder, table)
+            return _custom(config, document_unit(config, tokenizer), cache.folder, table, task)
         case PluginConfig():
-            return _in_memory(config, _plugin_records(config, table), config.name)
+            return _in_memory(config, _plugin_records(config, table), config.name, task)
         case HuggingFaceConfig():
-            return _hub(config, cache, as_lines=True)
+            return _hub(config, cache, as_lines=True, task=task)
         case HubPresetConfig() | NamedCorpusConfig():
-            source = _hub(spelled_out(config), cache, isinstance(config, HubPresetConfig))
+            source = _hub(spelled_out(config), cache, isinstance(config, HubPresetConfig), task)
             if config.type == "nemotron_climb_mix":
                 return dataclasses.replace(source, correction="the whole corpus is read")
             return source
     return None
 
 
-def _rendering(config: RecordsConfig, final_newline: bool) -> Rendering:
+def _rendering(config: RecordsConfig, task: str, final_newline: bool) -> Rendering:
+    if task in _TASK_RECORDS:
+        return _TASK_RECORDS[task](config.chat, config.chat_fields if config.chat else None)
     if config.chat:
         return Conversations(config.chat_fields)
     return choose_rendering(config, final_newline)
 
 
 def _of_records(
-    config: RecordsConfig, name: str, files: Splits[SourceFile], **fields: Any
+    config: RecordsConfig, task: str, name: str, files: Splits[SourceFile], **fields: Any
 ) -> Source:
-    """A chat source leaves the end of each document to its template."""
+    """A chat source leaves the end of each document to its template, and so does a task."""
     if config.chat:
         fields |= {"long_conversations": config.long_conversations}
         fields |= {"correction": "conversations are read in full"}
     fields |= {"max_records": config.max_records, "skip_bad_records": config.skip_bad_records}
-    return Source(name, *files, append_eos=config.append_eos and not config.chat, **fields)
+    appends = config.append_eos and not config.chat and task not in _TASK_RECORDS
+    return Source(name, *files, append_eos=appends, holds_pairs=task == "dpo", **fields)
 
 
 def _shakespeare(url: str, cache: Path, key: str) -> DataFile:
@@ -130,9 +136,9 @@ def _text_file(config: SourceConfig, file: DataFile, documents: str) -> Source:
     )
 
 
-def _in_memory(config: RecordsConfig, records: Any, name: str) -> Source:
-    file = read_items(records, name, _rendering(config, final_newline=False))
-    return _of_records(config, name, Splits([file], [], []), streaming=bool(config.streaming))
+def _in_memory(config: RecordsConfig, records: Any, name: str, task: str) -> Source:
+    file = read_items(records, name, _rendering(config, task, final_newline=False))
+    return _of_records(config, task, name, Splits([file], [], []), streaming=bool(config.streaming))
 
 
 def _plugin_records(config: PluginConfig, table: str) -> Any:
@@ -146,7 +152,7 @@ def _plugin_records(config: PluginConfig, table: str) -> Any:
     return function(**config.options)
 
 
-def _custom(config: CustomConfig, documents: str, cache: Path, table: str) -> Source:
+def _custom(config: CustomConfig, documents: str, cache: Path, table: str, task: str) -> Source:
     if config.path is None:
         raise InputError(
             f"{table}.path is required, unless ultrajax.train is given `data`. A run that was made"
@@ -155,7 +161,7 @@ def _custom(config: CustomConfig, documents: str, cache: Path, table: str) -> So
     locations = [config.path] if isinstance(config.path, str) else config.path
     chosen = "jsonl" if config.format == "json" else config.format
     streaming = bool(config.streaming)
-    rendering = _rendering(config, final_newline=False)
+    rendering = _rendering(config, task, final_newline=False)
     is_plain = config.template is None and config.sequence_field is None
 
     def read(file: DataFile) -> SourceFile:
@@ -167,6 +173,8 @@ def _custom(config: CustomConfig, documents: str, cache: Path, table: str) -> So
             )
         if kind == "text" and config.chat:
             raise InputError(f"{table}.chat needs records, but {file.name} is plain text.")
+        if kind == "text" and task in _TASK_RECORDS:
+            raise InputError(f'The task "{task}" needs records, but {file.name} is plain text.')
         if kind == "text" and documents == "file" and not is_plain:
             raise InputError(
                 f"{table}: {file.name} is one continuous text, which has no fields. Set"
@@ -187,15 +195,15 @@ def _custom(config: CustomConfig, documents: str, cache: Path, table: str) -> So
     more = len(files.train) - 1
     name = files.train[0].name + (f" and {more} more" if more else "")
     correction = _NAMED_SPLITS if files.validation or files.test else None
-    return _of_records(config, name, files, streaming=streaming, correction=correction)
+    return _of_records(config, task, name, files, streaming=streaming, correction=correction)
 
 
-def _hub(config: HuggingFaceConfig, cache: TokenCache, as_lines: bool) -> Source:
+def _hub(config: HuggingFaceConfig, cache: TokenCache, as_lines: bool, task: str) -> Source:
     """`as_lines`: records end in a line break, and one of a single token is dropped."""
     from ultrajax.data.hub import Repository  # the Hub's client is slow to import
 
     repository = Repository(config, cache.folder, cache.process_group)
-    rendering = _rendering(config, final_newline=as_lines)
+    rendering = _rendering(config, task, final_newline=as_lines)
     files = Splits(
         *(
             [
@@ -207,6 +215,7 @@ def _hub(config: HuggingFaceConfig, cache: TokenCache, as_lines: bool) -> Source
     )
     return _of_records(
         config,
+        task,
         config.repo_id,
         files,
         min_tokens=2 if as_lines else 1,

@@ -3,7 +3,7 @@
 Shapes: R rows of T tokens, D model width, K picked tokens, L layers.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from ultrajax.engine.forward import Forward
 from ultrajax.models.base import LanguageModel
 from ultrajax.models.context import Aux
 from ultrajax.models.weights import Params
+from ultrajax_kernels.padding import pad
 
 _PICKED_AT_ONCE = 128  # all of a batch's logits could take gigabytes
 
@@ -45,25 +46,35 @@ class Scorer:
         self._features = program(lambda model, ids: forward(model, ids).features, (rows,), rows)
         self._picked = program(self._pick, (whole, whole), whole)
 
-    def log_probs(self, params: Params, batch: Batch) -> jax.Array:
+    def log_probs(
+        self, params: Params, batch: Batch, parts: int = 1, temperature: float = 1
+    ) -> jax.Array:
         """float32[R, T], of each target. For use inside a jitted function; it has a gradient.
 
-        R must be a multiple of `forward.row_multiple`. All logits are never held at once.
+        The rows are read in `parts`, one after another. All logits are never held at once.
         """
-        return -self._losses(params, batch)[0]
+
+        def head(model: LanguageModel, features: jax.Array, targets: jax.Array) -> jax.Array:
+            return -model.token_losses(features, targets, self.forward.mode, temperature)
+
+        return self._in_parts(head, params, batch, parts)
+
+    def features(self, params: Params, batch: Batch, parts: int = 1) -> jax.Array:
+        """[R, T, D], ready for the head; otherwise as `log_probs`."""
+        return self._in_parts(lambda model, features, targets: features, params, batch, parts)
 
     def row_losses(self, params: Params, batch: Batch) -> jax.Array:
         """float32[R]: the weighted sum of each row's losses."""
-        return self._row_sums(params, self._placed(batch))[0][: len(batch.inputs)]
+        return self._row_sums(params, self.placed(batch))[0][: len(batch.inputs)]
 
     def compile(self, params: Params, batch: Batch) -> None:
         """Spares `score` its compilation, for batches like this one. Nothing runs."""
-        self._row_sums.lower(params, self._placed(batch)).compile()
+        self._row_sums.lower(params, self.placed(batch)).compile()
 
     def score(self, params: Params, batches: Iterable[Batch]) -> Score:
         sums, tokens = [], 0
         for batch in batches:
-            sums.append(self._row_sums(params, self._placed(batch)))
+            sums.append(self._row_sums(params, self.placed(batch)))
             tokens += int(np.count_nonzero(batch.weights))
         if not sums:
             return Score(0.0, 0, {})
@@ -83,11 +94,31 @@ class Scorer:
 
         rows: int32[R, T]; picks: int32[K, 3], each a row, a column and a token to follow there.
         """
-        features = self._features(params, self._placed(rows))
+        features = self._features(params, self.placed(rows))
         padded = np.pad(picks, [(0, -len(picks) % _PICKED_AT_ONCE), (0, 0)])
         parts = padded.reshape(-1, _PICKED_AT_ONCE, 3)
         results = jax.device_get([self._picked(params, features, part) for part in parts])
         return [np.concatenate(each)[: len(picks)] for each in zip(*results, strict=True)]
+
+    def _in_parts(
+        self, head: Callable[..., jax.Array], params: Params, batch: Batch, parts: int
+    ) -> jax.Array:
+        """`head` maps (model, features, targets) to something of each token."""
+        forward, partitioner = self.forward.splitting_rows(), self.forward.partitioner
+
+        def on_device(model: LanguageModel, arrays: Any) -> jax.Array:
+            def of_part(part: Any) -> jax.Array:
+                inputs, targets, starts = part
+                return head(model, forward(model, inputs, starts=starts).features, targets)
+
+            split = jax.tree.map(lambda a: a.reshape(parts, -1, a.shape[1]), arrays)
+            return jax.lax.collapse(jax.lax.map(of_part, split), 0, 2)
+
+        arrays = batch.inputs, batch.targets, batch.starts if self._isolates else None
+        arrays = jax.tree.map(lambda a: pad(a, 0, forward.row_multiple * parts), arrays)
+        run = forward.sharded(on_device, (partitioner.tokens,), partitioner.tokens)
+        rows, length = batch.inputs.shape
+        return run(params, partitioner.in_even_spans(arrays))[:rows, :length]
 
     def _losses(self, params: Params, batch: Batch) -> tuple[jax.Array, Aux]:
         """Each target's loss, [R, T], and the subsets of tokens that layers mark, [L, R, T]."""
@@ -119,7 +150,7 @@ class Scorer:
         chosen = logits[jnp.arange(len(picks)), target]
         return chosen - jax.nn.logsumexp(logits, axis=-1), logits.argmax(-1) == target
 
-    def _placed(self, rows: Any) -> Any:
+    def placed(self, rows: Any) -> Any:
         """Rows of zeros are added until all devices get equally many."""
         if self.forward.partitioner.mesh.size == 1:
             return rows

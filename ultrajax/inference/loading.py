@@ -53,10 +53,7 @@ def restore_params(
     checkpoint: CheckpointRef, partitioner: Partitioner, dtype: jnp.dtype, ema: bool = False
 ) -> Params:
     """Each device reads its own shards, and holds the matrices in `dtype`."""
-    like = _shapes(partitioner.blueprint, dtype)
-    if partitioner.mesh.size > 1:
-        specs = partitioner.specs
-        like = {k: v.update(sharding=partitioner.sharding(specs[k])) for k, v in like.items()}
+    like = param_shapes(partitioner, dtype)
     averaged = {name for name in stored_shapes(checkpoint) if ema and name.startswith(AVERAGE)}
     if ema and not averaged:
         raise InputError(
@@ -68,6 +65,14 @@ def restore_params(
     places |= {name: AVERAGE + own for name, own in places.items() if AVERAGE + own in averaged}
     arrays = restore(checkpoint, {places[name]: shape for name, shape in like.items()})
     return {name: arrays[places[name]] for name in like}
+
+
+def param_shapes(partitioner: Partitioner, dtype: jnp.dtype) -> dict[str, jax.ShapeDtypeStruct]:
+    """Of what `restore_params` gives, with the shardings if there is a mesh."""
+    like, specs = _shapes(partitioner.blueprint, dtype), partitioner.specs
+    if partitioner.mesh.size == 1:
+        return like
+    return {k: v.update(sharding=partitioner.sharding(specs[k])) for k, v in like.items()}
 
 
 def _shapes(blueprint: Blueprint, dtype: jnp.dtype) -> dict[str, jax.ShapeDtypeStruct]:

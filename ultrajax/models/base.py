@@ -93,20 +93,33 @@ class LanguageModel(nnx.Module):
         return soft_cap(products, self.logit_cap)
 
     def loss(
-        self, features: jax.Array, targets: jax.Array, weights: jax.Array, mode: Mode
+        self,
+        features: jax.Array,
+        targets: jax.Array,
+        weights: jax.Array,
+        mode: Mode,
+        temperature: float = 1,
     ) -> jax.Array:
         """The weighted sum of the cross-entropies of features[..., D], a float32 scalar."""
-        options = {
-            "vocab_size": self.vocab_size,
-            "cap": self.logit_cap,
-            "backend": self.loss_backend,
-        }
+        features, options = self._at_temperature(features, temperature)
+        options["backend"] = self.loss_backend
         return linear.cross_entropy(features, self.head(), mode, targets, weights, **options)
 
-    def token_losses(self, features: jax.Array, targets: jax.Array, mode: Mode) -> jax.Array:
+    def token_losses(
+        self, features: jax.Array, targets: jax.Array, mode: Mode, temperature: float = 1
+    ) -> jax.Array:
         """Each target's cross-entropy, float32[...]. `loss` is faster to differentiate."""
-        options = {"vocab_size": self.vocab_size, "cap": self.logit_cap}
+        features, options = self._at_temperature(features, temperature)
         return linear.token_losses(features, self.head(), mode, targets, **options)
+
+    def _at_temperature(
+        self, features: jax.Array, temperature: float
+    ) -> tuple[jax.Array, dict[str, Any]]:
+        """The features and the loss's options that give the logits over `temperature`."""
+        cap = self.logit_cap and self.logit_cap / temperature
+        if temperature != 1:
+            features = (features.astype(jnp.float32) / temperature).astype(features.dtype)
+        return features, {"vocab_size": self.vocab_size, "cap": cap}
 
     def init_carry(self, rows: int, capacity: int, dtype: jnp.dtype) -> Carry:
         states = tuple(self.layer(i).init_state(rows, capacity, dtype) for i in range(self.n_layer))

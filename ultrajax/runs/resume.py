@@ -33,6 +33,10 @@ _FIXED = (
     "training.tbptt_persist_across_steps",
     "training.continual_backprop.enabled",
     "training.gdpo.enabled",
+    "training.task.type",
+    "training.task.loss",
+    "training.task.group_size",
+    "training.task.max_completion_tokens",
 )
 # Exceptions to _FIXED: speed, validation, and locations whose contents the fingerprints cover.
 _FREE = (
@@ -53,6 +57,8 @@ _FREE = (
     "dataset.tokenizer.name",
     "dataset.tokenizer.path",
     "dataset.chat_template",
+    "training.task.teacher",
+    "training.task.rollout_rows",
 )
 # Runs of a sweep differ in these, and must not continue one another by accident.
 _ONLY_BY_NAME = (
@@ -60,6 +66,7 @@ _ONLY_BY_NAME = (
     "training.module_lr_scales",
     "training.continual_backprop",
     "training.gdpo",
+    "training.task",
 )
 # These say how to launch, so their change is no news.
 _LAUNCH = ("training.launch_mode", "training.resume_run_dir", "training.resume_checkpoint_epoch")
@@ -76,6 +83,7 @@ _IDENTITY_FAULTS = {
     "tokenizer": "dataset.tokenizer: its vocabulary differs from the run's",
     "data": "dataset: its contents differ from those that the run was trained on",
     "stage_data": "training.stages: the contents of a stage's data differ from the run's",
+    "teacher": "training.task.teacher: the run learned from ({old}), and this is ({new})",
     "optimizer": "optimizer: its state has the fields {new}, and the run's has {old}",
     "rows_per_step": (
         "rows per step (training.rows_per_step, or training.batch_size x data replicas x "
@@ -105,12 +113,18 @@ def check_resume(
         fixed.append("optimizer.name")  # We cannot tell what the state of one means to the other.
         if before.optimizer.name == GIVEN:
             changes["optimizer.name"] += " (the run needs ultrajax.train's `optimizer` again)"
-    by_name = [key for key in changes if _is_under(key, _ONLY_BY_NAME) and key not in fixed]
+    by_name = [
+        key
+        for key in changes
+        if _is_under(key, _ONLY_BY_NAME) and key not in fixed and not _is_under(key, _FREE)
+    ]
     if config.training.launch_mode == "resume_exact_run" or launch.branches:
         by_name = []
     if _NUM_ITERS in by_name and _pins_schedule(before, config, launch.resume):
         by_name.remove(_NUM_ITERS)
     faults = [changes[key] for key in fixed + by_name]
+    if config.training.task.needs_reference > before.training.task.needs_reference and not fixed:
+        faults.append(f"{changes['training.task.kl']}, but the run has kept no reference model")
     faults += _too_late(changes, before, config, launch.resume.step)
     faults += _changed_stages(before, config, launch.resume.step)
     faults += _changed_start(run, config) + _changed_parent(launch, config)
@@ -129,7 +143,7 @@ def check_resume(
         advice = "Undo these changes, or start a new run in another logging.output_dir."
         if by_name:
             advice += (
-                " To continue with another optimizer setting, set training.launch_mode = "
+                " To continue with another optimizer or task setting, set training.launch_mode = "
                 "'resume_exact_run' and training.resume_run_dir."
             )
         listing = "".join(f"\n  {fault}" for fault in faults)

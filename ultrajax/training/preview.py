@@ -1,8 +1,13 @@
 """The rows that a step of a run trains on, without training."""
 
+import contextlib
+import itertools
+
+import numpy as np
 from etils import epath
 
 from ultrajax.config import Config
+from ultrajax.config.tasks import GrpoConfig
 from ultrajax.data import Data, open_data
 from ultrajax.data.preview import Row, rows_of
 from ultrajax.data.stages import StagedData
@@ -33,13 +38,20 @@ def training_rows(
     done = step - 1 if step else 0
     if step:
         _require_within_run(config, first, sizes[0], step)
+    if isinstance(task := config.training.task, GrpoConfig):
+        sizes = [max(1, sizes[0] // task.group_size)]
     batches = data.batches(
         done,
         data.position_after(done, sizes),
         lambda index, at: data.stages[index].batches(sizes[index], at),
     )
     own = sizes[config.training.stage_at(done)]
-    return first.tokenizer, rows_of(batches, min(count or own, own) if step else count or own)
+    count = min(count or own, own) if step else count or own
+    if (prompts := first.prompts) is None:
+        return first.tokenizer, rows_of(batches, count)
+    with contextlib.closing(batches):  # What is learned is only drawn as the run trains.
+        found = itertools.islice((p for batch, _ in batches for p in prompts.of(batch)), count)
+        return first.tokenizer, [Row(p.ids, np.zeros(len(p.ids), bool)) for p in found]
 
 
 def _stored_run(config: Config) -> epath.Path | None:

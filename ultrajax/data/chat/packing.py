@@ -24,9 +24,13 @@ logger = logging.getLogger(__name__)
 class PackedRows(TokenSequence):
     """A view of the store as rows of `width` tokens, each some conversations and then padding."""
 
-    def __init__(self, store: TokenStore, spans: np.ndarray, width: int, packed: bool) -> None:
-        """spans: int64[conversations, 2], the offset and the length of each in the store."""
-        places = best_fit(spans[:, 1], width) if packed else np.arange(len(spans)) * width
+    def __init__(
+        self, store: TokenStore, spans: np.ndarray, places: np.ndarray, width: int
+    ) -> None:
+        """spans: int64[conversations, 2], the offset and the length of each in the store.
+
+        places: int64[conversations], where each begins in the rows.
+        """
         order = np.argsort(places)
         self._store, self._places, self._spans = store, places[order], spans[order]
         self.span = Span(0, int(places.max(initial=-1)) // width + 1, width)
@@ -116,10 +120,12 @@ def chat_corpus(
             store,
             np.split(spans, [max(1, math.floor(holdout.ratio * documents))]),
         )
-    train, rest = (
-        PackedRows(store, spans, width, packed),
-        PackedRows(apart, held_out, width, packed),
-    )
+
+    def rows(store: TokenStore, spans: np.ndarray) -> PackedRows:
+        places = best_fit(spans[:, 1], width) if packed else np.arange(len(spans)) * width
+        return PackedRows(store, spans, places, width)
+
+    train, rest = rows(store, spans), rows(apart, held_out)
     return Corpus(
         TokenSpan(train, train.span),
         TokenSpan(rest, rest.span) if len(rest) else None,

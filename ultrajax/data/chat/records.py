@@ -35,12 +35,12 @@ _USUAL_FIELDS = (
     ("question", "response"),
     ("input", "output"),
 )
-_MORE_OF_A_PROMPT = ("input", "context")
+MORE_OF_A_PROMPT = ("input", "context")
 _PART_TYPES = ("text", "thinking", "input_", "output_", "image", "audio", "video")
 _MOST_NOTES = 20
 
 
-class _Fields:
+class RecordFields:
     """A record's fields, by names that are spelt alike. What is taken is gone."""
 
     def __init__(self, record: dict[str, Any]) -> None:
@@ -76,14 +76,14 @@ class Conversations:
         if not self.fields:
             return _USUAL_FIELDS
         *prompt, last = self.fields
-        return [[*prompt[:1], *(f for f in prompt[1:] if f not in _MORE_OF_A_PROMPT), last]]
+        return [[*prompt[:1], *(f for f in prompt[1:] if f not in MORE_OF_A_PROMPT), last]]
 
     @property
     def key(self) -> object:
         return ["conversations", 2, self.fields]
 
     def __call__(self, record: Record) -> Piece:
-        place, fields = f"{record.origin} {record.number}", _Fields(record.values[0])
+        place, fields = f"{record.origin} {record.number}", RecordFields(record.values[0])
         chosen = next((each for each in self.field_choices if all(map(fields.holds, each))), None)
         if chosen is None:  # a field is blank, or else missing
             find_columns(self.field_choices, record.values[0], place)
@@ -100,47 +100,54 @@ class Conversations:
             logger.warning("%s: these fields are no part of the conversations: %s.", place, names)
         if not replies(messages):
             return Piece("", record.origin, record.number)
-        text = _vocabulary_text(messages, tools)
+        text = vocabulary_text(messages, tools)
         return Piece(text, record.origin, record.number, messages=messages, tools=tools)
 
-    def _conversation(self, fields: _Fields, chosen: Sequence[str]) -> tuple[list[Message], Tools]:
+    def _conversation(
+        self, fields: RecordFields, chosen: Sequence[str]
+    ) -> tuple[list[Message], Tools]:
         *prompt, last = map(fields.take, self.fields or chosen)
         if prompt:
-            prompt += [] if self.fields else [*map(fields.take, _MORE_OF_A_PROMPT)]
+            prompt += [] if self.fields else [*map(fields.take, MORE_OF_A_PROMPT)]
             messages = _exchange([part for part in prompt if part is not None], last)
             if REASONING not in messages[-1] and (thought := fields.take(*REASONING_MEMBERS)):
                 messages[-1] = read_messages([messages[-1] | {REASONING: thought}])[0]
         else:
             messages = read_messages(last)
-        leading = int(bool(messages) and messages[0]["role"] in ("system", "developer"))
-        messages[leading:leading] = _history(fields.take("history"))
-        if (system := fields.take("system", "system_prompt")) is not None:
-            (message,) = read_messages([{"role": "system", "content": system}])
-            if not (leading and messages[0]["content"] == message["content"]):
-                messages.insert(0, message)
-        return messages, read_tools(fields.take("tools", "functions"))
+        return with_context(fields, messages)
+
+
+def with_context(fields: RecordFields, messages: list[Message]) -> tuple[list[Message], Tools]:
+    """Inserts the record's system prompt and history, and gives its tools."""
+    leading = int(bool(messages) and messages[0]["role"] in ("system", "developer"))
+    messages[leading:leading] = _history(fields.take("history"))
+    if (system := fields.take("system", "system_prompt")) is not None:
+        (message,) = read_messages([{"role": "system", "content": system}])
+        if not (leading and messages[0]["content"] == message["content"]):
+            messages.insert(0, message)
+    return messages, read_tools(fields.take("tools", "functions"))
 
 
 def _exchange(parts: Sequence[Any], completion: Any) -> list[Message]:
     """A prompt in several `parts`, such as an instruction and its input, is one message."""
     prompt = parts[0] if len(parts) == 1 else "\n\n".join(map(as_text, parts))
     # Both are text in a table's cells. One alone may be a text about messages.
-    if _lists_messages(parsed(prompt)) and _lists_messages(parsed(completion)):
+    if lists_messages(parsed(prompt)) and lists_messages(parsed(completion)):
         prompt, completion = parsed(prompt), parsed(completion)
-    asked = [message | {"weight": 0} for message in _turns("user", prompt)]
-    return asked + _turns("assistant", completion)
+    asked = [message | {"weight": 0} for message in turns("user", prompt)]
+    return asked + turns("assistant", completion)
 
 
-def _turns(role: str, value: Any) -> list[Message]:
+def turns(role: str, value: Any) -> list[Message]:
     """The messages that `value` lists, or else one message of that role."""
     listed = value if isinstance(value, list) else [value]
-    if _lists_messages(listed):
+    if lists_messages(listed):
         return read_messages(listed)
     content = listed if all(map(_is_content_part, listed)) else as_text(value)
     return read_messages([{"role": role, "content": content}])
 
 
-def _lists_messages(value: Any) -> bool:
+def lists_messages(value: Any) -> bool:
     match value:
         case [{"role": _, "content": _} | {"role": "assistant"} | {"from": _, "value": _}, *_]:
             return True
@@ -167,8 +174,8 @@ def _history(value: Any) -> list[Message]:
         raise InputError(f"in its history, {error}") from None
 
 
-def _vocabulary_text(messages: Sequence[Message], tools: Tools) -> str:
+def vocabulary_text(messages: Sequence[Message], tools: Tools) -> str:
     """Near enough to what the default template writes to fit a vocabulary on."""
-    turns = [f"{each['role'].capitalize()}:\n{each['content']}\n" for each in messages]
+    lines = [f"{each['role'].capitalize()}:\n{each['content']}\n" for each in messages]
     more = [tools, *(each.get(key) for each in messages for key in (REASONING, "tool_calls"))]
-    return "".join([*turns, *map(as_text, filter(None, more))])
+    return "".join([*lines, *map(as_text, filter(None, more))])

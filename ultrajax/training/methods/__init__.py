@@ -5,6 +5,7 @@ from ultrajax.training.methods.continual_backprop import ContinualBackprop
 from ultrajax.training.methods.dynamic_reasoning import DynamicReasoning
 from ultrajax.training.methods.expert_balancing import ExpertBalancing
 from ultrajax.training.methods.gdpo import Gdpo
+from ultrajax.training.methods.reference import Reference
 from ultrajax.training.methods.weight_average import WeightAverage
 
 METHODS: list[type[Method]] = [
@@ -12,6 +13,7 @@ METHODS: list[type[Method]] = [
     ExpertBalancing,
     ContinualBackprop,
     Gdpo,
+    Reference,
     WeightAverage,
 ]
 """In the order in which they act."""

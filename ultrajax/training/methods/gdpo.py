@@ -41,33 +41,49 @@ class Statistics(NamedTuple):
     def initial(cls) -> "Statistics":
         return cls(jnp.float32(0), jnp.float32(0))
 
+    def as_aux(self) -> Aux:
+        return {"gdpo/advantage_mean": self.mean, "gdpo/advantage_std": self.deviation}
+
 
 def advantages(
-    config: GdpoConfig, hard: jax.Array, easy: jax.Array, before: Statistics
+    config: GdpoConfig,
+    hard: jax.Array,
+    easy: jax.Array,
+    before: Statistics,
+    valid: jax.Array | None = None,
 ) -> tuple[jax.Array, Statistics]:
-    """Rewards [R, G] -> advantages [R, G]. Each reward is normalised on its own, in its group."""
+    """Rewards [R, G] -> advantages [R, G]. Each reward is normalised on its own, in its group.
+
+    Several `easy` rewards are [rewards, R, G]. A sample that is not `valid` counts for nothing.
+    """
     epsilon = max(config.norm_epsilon, 1e-12)
+
+    def normalised(reward: jax.Array) -> jax.Array:
+        in_group = {"axis": -1, "keepdims": True, "where": valid}
+        return (reward - reward.mean(**in_group)) / jnp.sqrt(reward.var(**in_group) + epsilon)
+
     hard, easy = (jnp.where(jnp.isnan(reward), 0, reward) for reward in (hard, easy))
-    easy = jnp.where(hard >= _threshold(config, hard), easy, 0)
-    hard, easy = (
-        (reward - reward.mean(1, keepdims=True)) / jnp.sqrt(reward.var(1, keepdims=True) + epsilon)
-        for reward in (hard, easy)
-    )
-    summed = config.hard_weight * hard + config.easy_weight * easy
+    easy = normalised(jnp.where(hard >= _threshold(config, hard, valid), easy, 0))
+    easy = easy.sum(0) if easy.ndim == 3 else easy
+    summed = config.hard_weight * normalised(hard) + config.easy_weight * easy
     decay = jnp.where(before.deviation > 0, config.advantage_ema_decay, 0)
-    mean = decay * before.mean + (1 - decay) * summed.mean()
-    deviation = decay * before.deviation + (1 - decay) * jnp.sqrt(summed.var() + epsilon)
+    mean = decay * before.mean + (1 - decay) * summed.mean(where=valid)
+    deviation = decay * before.deviation + (1 - decay) * jnp.sqrt(summed.var(where=valid) + epsilon)
     limit = config.advantage_clip or math.inf
-    return jnp.clip((summed - mean) / deviation, -limit, limit), Statistics(mean, deviation)
+    clipped = jnp.clip((summed - mean) / deviation, -limit, limit)
+    return clipped if valid is None else jnp.where(valid, clipped, 0), Statistics(mean, deviation)
 
 
-def _threshold(config: GdpoConfig, hard: jax.Array) -> jax.Array | float:
+def _threshold(config: GdpoConfig, hard: jax.Array, valid: jax.Array | None) -> jax.Array | float:
     gate = config.hard_gate
-    if isinstance(gate, PercentileGate):
-        # The same samples reach the interpolated quantile, which could round to above a tie.
-        rank = math.ceil(round(gate.quantile * (hard.shape[1] - 1), 9))
-        return jnp.sort(hard, axis=1)[:, rank, None]
-    return gate.threshold if isinstance(gate, FixedGate) else -math.inf
+    if not isinstance(gate, PercentileGate):
+        return gate.threshold if isinstance(gate, FixedGate) else -math.inf
+    # The same samples reach the interpolated quantile, which could round to above a tie.
+    ranks = [math.ceil(round(gate.quantile * last, 9)) for last in range(hard.shape[1])]
+    if valid is None:
+        return jnp.sort(hard, axis=1)[:, ranks[-1], None]
+    rank = jnp.array(ranks)[valid.sum(1, keepdims=True) - 1]
+    return jnp.take_along_axis(jnp.sort(jnp.where(valid, hard, jnp.inf), axis=1), rank, axis=1)
 
 
 def policy_loss(
@@ -85,7 +101,8 @@ def policy_loss(
 class Gdpo(Method):
     """The samples are new, so the policy gradient is that of a cross-entropy with signed weights.
 
-    It therefore takes the step's own path, through any mesh, pipeline or kernel.
+    It therefore takes the step's own path, through any mesh, pipeline or kernel. The task `grpo`
+    draws its own samples, and leaves this method only the advantages' statistics to keep.
     """
 
     name = "gdpo"
@@ -94,10 +111,11 @@ class Gdpo(Method):
         super().__init__(setting)
         training = setting.config.training
         self.config = training.gdpo
-        self.reward = find_reward(self.config.reward)
+        self.samples = training.task.type == "next_token"
+        self.reward = find_reward(self.config.reward if self.samples else None)
         self.prompt_length = math.ceil(training.block_size / 2)
         self.sample_length = min(_LONGEST_SAMPLE, training.block_size + 1 - self.prompt_length)
-        if self.config.group_size == 1:
+        if self.samples and self.config.group_size == 1:
             logger.warning("training.gdpo.group_size = 1 compares no samples, so GDPO is idle.")
 
     @classmethod
@@ -110,6 +128,8 @@ class Gdpo(Method):
     def loss_and_grads(
         self, inner: LossAndGrads, plain: OverDevices, objective: Objective
     ) -> LossAndGrads:
+        if not self.samples:
+            return inner
         parts, partitioner = plain.share.micro_batches, self.setting.partitioner
         decoding = partitioner.without_pipeline(partitioner.blueprint.for_inference())
         decoder = Decoder(Forward.for_inference(decoding, objective.mode.dtype))
@@ -134,8 +154,7 @@ class Gdpo(Method):
                 "gdpo/loss": added.loss,
                 "gdpo/hard_reward": jnp.nan_to_num(hard).mean(),
                 "gdpo/easy_reward": jnp.nan_to_num(easy).mean(),
-                "gdpo/advantage_mean": statistics.mean,
-                "gdpo/advantage_std": statistics.deviation,
+                **statistics.as_aux(),
             }
             return Totals(loss, jax.tree.map(jnp.add, grads, added.grads), aux), carry
 

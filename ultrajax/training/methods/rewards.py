@@ -7,6 +7,7 @@ import functools
 import pkgutil
 import runpy
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,10 +36,7 @@ def find_reward(path: str | None) -> Reward:
     if path is None:
         return agreement
     key = f'training.gdpo.reward = "{path}"'
-    try:
-        function = path.function if isinstance(path, GivenFunction) else _imported(path)
-    except Exception as error:
-        raise InputError(f"{key} cannot be loaded: {type(error).__name__}: {error}") from error
+    function = load_function(path, key)
 
     def checked(
         prompts: jax.Array, samples: jax.Array, references: jax.Array
@@ -59,7 +57,15 @@ def find_reward(path: str | None) -> Reward:
     return checked
 
 
-def _imported(path: str) -> Reward:
+def load_function(path: str, key: str) -> Any:
+    """What `file.py:name` or `module:name` names. `key` is for the message."""
+    try:
+        return path.function if isinstance(path, GivenFunction) else _imported(path)
+    except Exception as error:
+        raise InputError(f"{key} cannot be loaded: {type(error).__name__}: {error}") from error
+
+
+def _imported(path: str) -> Any:
     source, _, name = path.rpartition(":")
     if not source.endswith(".py"):
         return pkgutil.resolve_name(path)

@@ -1,0 +1,190 @@
+"""Records that hold a prompt: alone, to be completed, or with a chosen and a rejected reply.
+
+With `chat` a prompt and its replies are messages, which the template writes out. Without it they
+are plain text, and are joined as they are.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from ultrajax.data.chat.format import ChatFormat
+from ultrajax.data.chat.messages import as_text, parsed, replies
+from ultrajax.data.chat.records import (
+    MORE_OF_A_PROMPT,
+    RecordFields,
+    lists_messages,
+    turns,
+    vocabulary_text,
+    with_context,
+)
+from ultrajax.data.documents import Message, Piece, Tools
+from ultrajax.data.records.base import FieldChoices, Record, plain_name, without_surrogates
+from ultrajax.data.tokenizers.base import Tokenizer, shared_length
+from ultrajax.errors import InputError
+
+_PROMPT_FIELDS = (
+    *("prompt", "messages", "conversations", "conversation"),
+    *("instruction", "question", "problem", "input"),
+)
+_REPLY_FIELDS = ("chosen", "rejected")
+
+Text = str | list[Message]
+
+
+class Pair(NamedTuple):
+    """Each side begins with the prompt."""
+
+    chosen: Text
+    rejected: Text
+    prompt: str | None = None  # of plain text; None if it is whatever the sides have in common
+
+
+class Question(NamedTuple):
+    text: Text
+    record: dict[str, Any]  # as rewards get it, with the text or messages under "prompt"
+
+
+@dataclasses.dataclass(frozen=True)
+class _TaskRecords:
+    """A `Rendering`. `fields` replace the usual names."""
+
+    chat: bool
+    fields: tuple[str, ...] | None
+    whole_records: ClassVar[bool] = True
+
+    @property
+    def key(self) -> object:
+        return [type(self).__name__, 1, self.chat, self.fields]
+
+    def __call__(self, record: Record) -> Piece:
+        try:
+            piece = self._piece(record.values[0])
+        except InputError as error:
+            raise InputError(f"{record.origin} {record.number}: {error}") from None
+        return piece._replace(origin=record.origin, number=record.number)
+
+    def _piece(self, record: dict[str, Any]) -> Piece:
+        raise NotImplementedError
+
+    def _plain(self, value: Any) -> str:
+        if not isinstance(value, str):
+            raise InputError("the record holds messages, which need dataset.chat = true.")
+        return without_surrogates(value)
+
+
+class Preferences(_TaskRecords):
+    """TRL's records, with or without a `prompt`, and LLaMA-Factory's Alpaca and ShareGPT forms."""
+
+    @property
+    def field_choices(self) -> FieldChoices:
+        return [self.fields[-2:] if self.fields else _REPLY_FIELDS]
+
+    def _piece(self, record: dict[str, Any]) -> Piece:
+        _require(self.field_choices, record, "a preference record")
+        fields = RecordFields(record)
+        chosen, rejected = map(fields.take, self.field_choices[0])
+        if chosen is None or rejected is None or chosen == rejected:
+            return Piece("", "", 0)
+        prompt = _prompt(fields, self.fields and self.fields[:-2])
+        if not self.chat:
+            prompt = None if prompt is None else self._plain(prompt)
+            first, second = ((prompt or "") + self._plain(side) for side in (chosen, rejected))
+            return Piece(f"{first}\n{second}", "", 0, task_record=Pair(first, second, prompt))
+        asked, sides = _divided(prompt, chosen, rejected)
+        asked, tools = with_context(fields, asked)
+        asked = [message | {"weight": 0} for message in asked]
+        if not all(replies(asked + side) for side in sides):
+            raise InputError(
+                "the chosen and the rejected side must each end in a reply of its own."
+            )
+        text = vocabulary_text([*asked, *sides[0], *sides[1]], tools)
+        return Piece(text, "", 0, tools=tools, task_record=Pair(asked + sides[0], asked + sides[1]))
+
+
+class Prompts(_TaskRecords):
+    """A conversation that ends with a reply is a prompt without it, and that is its `answer`."""
+
+    @property
+    def field_choices(self) -> FieldChoices:
+        return [self.fields[:1]] if self.fields else [[name] for name in _PROMPT_FIELDS]
+
+    def _piece(self, record: dict[str, Any]) -> Piece:
+        _require(self.field_choices, record, "a prompt")
+        fields = RecordFields(record)
+        if (prompt := _prompt(fields, self.fields)) is None:
+            return Piece("", "", 0)
+        if not self.chat:
+            text = self._plain(prompt)
+            return Piece(text, "", 0, task_record=Question(text, {**record, "prompt": text}))
+        messages, tools = with_context(fields, _messages("user", prompt))
+        if messages[-1]["role"] == "assistant":
+            record = {"answer": messages.pop()["content"], **record}
+        if not messages or messages[-1]["role"] == "assistant":
+            raise InputError("the prompt must end with a message for the assistant to answer.")
+        shown = messages if lists_messages(parsed(prompt)) else as_text(prompt)
+        question = Question(messages, {**record, "prompt": shown})
+        return Piece(vocabulary_text(messages, tools), "", 0, tools=tools, task_record=question)
+
+
+def encode_pair(
+    pair: Pair, tools: Tools, tokenizer: Tokenizer, chat: ChatFormat | None
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each side int32[n] ids, and bool[n]: those of its reply, with the token that ends it."""
+    if chat is not None:
+        return [chat.example(side, tools) for side in (pair.chosen, pair.rejected)]  # type: ignore[arg-type]
+    sides = [encode_text(str(side), tokenizer) for side in (pair.chosen, pair.rejected)]
+    asked = sides if pair.prompt is None else [*sides, encode_text(pair.prompt, tokenizer)]
+    first = max(1, min(shared_length(asked[-1], side) for side in sides))
+    end = np.array(tokenizer.stop_ids[:1], np.int32)
+    return [(ids, np.arange(len(ids)) >= first) for ids in (np.append(s, end) for s in sides)]
+
+
+def encode_text(text: str, tokenizer: Tokenizer) -> np.ndarray:
+    return np.append(np.array(tokenizer.prefix_ids, np.int32), tokenizer.encode(text))
+
+
+def _require(choices: FieldChoices, record: dict[str, Any], what: str) -> None:
+    names = {plain_name(str(name)) for name in record}
+    if not any(names >= {*map(plain_name, choice)} for choice in choices):
+        wanted = " or ".join(" and ".join(map(repr, choice)) for choice in choices)
+        found = ", ".join(repr(str(name)[:40]) for name in list(record)[:40]) or "none"
+        raise InputError(
+            f"{what} needs {wanted}. Its fields are {found}; name others in dataset.chat_fields."
+        )
+
+
+def _prompt(fields: RecordFields, names: Sequence[str] | None) -> Any:
+    """Text, messages or None. Several parts, such as an instruction and its input, are one text."""
+    if names is None:
+        name = next(filter(fields.holds, _PROMPT_FIELDS), "prompt")
+        names = [name, *MORE_OF_A_PROMPT] if name == "instruction" else [name]
+    parts = [part for part in map(fields.take, names) if part is not None]
+    return "\n\n".join(map(as_text, parts)) if len(parts) > 1 else next(iter(parts), None)
+
+
+def _messages(role: str, value: Any) -> list[Message]:
+    """A table's cell holds messages as their text."""
+    found = parsed(value)
+    listed = found if isinstance(found, list) else [found]
+    return turns(role, listed if lists_messages(listed) else value)
+
+
+def _divided(prompt: Any, *given: Any) -> tuple[list[Message], list[list[Message]]]:
+    """The prompt's messages and each side's. Sides that are whole conversations hold the prompt."""
+    chosen, rejected = (_messages("assistant", side) for side in given)
+    if chosen[0]["role"] != "assistant":
+        same = [first == second for first, second in zip(chosen, rejected, strict=False)]
+        shared = [*same, False].index(False)
+        if any(
+            side[0]["role"] != "assistant" for side in (chosen[shared:], rejected[shared:]) if side
+        ):
+            raise InputError("the chosen and the rejected side must begin with the same prompt.")
+        return chosen[:shared], [chosen[shared:], rejected[shared:]]
+    if prompt is None:
+        raise InputError(
+            "the record has no prompt. If its sides are whole texts, set dataset.chat = false."
+        )
+    return _messages("user", prompt), [chosen, rejected]

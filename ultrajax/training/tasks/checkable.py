@@ -1,0 +1,81 @@
+"""The rewards that ship with ultrajax. Each gives 1 or 0, and takes TRL's arguments."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+from ultrajax.config.tasks import GrpoConfig
+from ultrajax.errors import InputError
+
+# The answer's own place, if a text marks one: <answer> tags, \boxed{} or GSM8K's "####".
+_MARKED = re.compile(
+    r"<answer>((?:(?!<answer>).)*?)</answer>|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|####([^\n]*)",
+    re.DOTALL,
+)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])-\$?)?"  # a hyphen after a word or number is no sign
+    r"(?:\d+/0*[1-9]\d*|(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?:[eE][-+]?\d{1,3}(?!\d))?)"
+)
+_LONGEST_NUMBER = 1000  # characters
+_TOLERANCE = Fraction(1, 10**9)  # relative: a float in a file is not quite its decimal
+
+
+def shipped_rewards(keys: GrpoConfig) -> dict[str, Callable[..., Any]]:
+    return {
+        "exact_match": functools.partial(_compared, _same_text, keys.answer_field),
+        "numeric": functools.partial(_compared, _same_number, keys.answer_field),
+        "format": functools.partial(_formatted, re.compile(keys.format_pattern, re.DOTALL)),
+    }
+
+
+def text_of(completion: Any) -> str:
+    """Of a text, or of the last of some messages."""
+    return completion if isinstance(completion, str) else completion[-1]["content"]
+
+
+def final_answer(text: str) -> str:
+    """The last marked answer, or else all that follows any reasoning."""
+    text = text.rpartition("</think>")[2]
+    marked = [match[match.lastindex or 0] for match in _MARKED.finditer(text)]
+    return (marked[-1] if marked else text).strip()
+
+
+def last_number(text: str) -> Fraction | None:
+    text = _LATEX_FRACTION.sub(r"\1/\2", final_answer(text)).replace("\N{MINUS SIGN}", "-")
+    found = _NUMBER.findall(text)
+    if not found or len(found[-1]) > _LONGEST_NUMBER:
+        return None
+    return Fraction(found[-1].replace(",", "").replace("$", ""))
+
+
+def _same_text(completion: str, answer: str) -> bool:
+    return final_answer(completion) == final_answer(answer)
+
+
+def _same_number(completion: str, answer: str) -> bool:
+    found, wanted = last_number(completion), last_number(answer)
+    if wanted is None:
+        raise InputError(f"the answer {answer[:60]!r} holds no number.")
+    slack = 0 if wanted.denominator == 1 else _TOLERANCE * abs(wanted)
+    return found is not None and abs(found - wanted) <= slack
+
+
+def _compared(
+    same: Callable[[str, str], bool], field: str, /, completions: Sequence[Any], **fields: Any
+) -> list[float]:
+    """An answer that is a list allows any of its entries."""
+    rewards = []
+    for index, completion in enumerate(completions):
+        if field not in fields or (answer := fields[field][index]) is None:
+            raise InputError(f"the record has no field {field!r} (training.task.answer_field).")
+        allowed = answer if isinstance(answer, list) else [answer]
+        rewards.append(float(any(same(text_of(completion), str(each)) for each in allowed)))
+    return rewards
+
+
+def _formatted(pattern: re.Pattern[str], /, completions: Sequence[Any]) -> list[float]:
+    return [float(bool(pattern.fullmatch(text_of(each).strip()))) for each in completions]
