@@ -63,3 +63,9 @@ def hub_model_file(repository: str, name: str) -> Path | None:
             raise InputError(f"{message}: HF_HUB_OFFLINE is set.") from error
         advice = "Check the name; a private or gated model needs HF_TOKEN"
         raise remote.refusal_for(error, message, advice) from error
+
+
+def valid_ids(entry: object, vocab_size: int) -> list[int]:
+    """The ids of a config's entry that holds one, a list of them, or none."""
+    values = entry if isinstance(entry, list) else [entry]
+    return [value for value in values if isinstance(value, int) and 0 <= value < vocab_size]

@@ -1,5 +1,6 @@
 """Import and export without PyTorch. test_huggingface_transformers.py checks the mathematics."""
 
+import contextlib
 import json
 import logging
 import re
@@ -9,15 +10,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from etils import epath
 from safetensors.numpy import load_file, save_file
 
-from tests.support import TRANSFORMER, VOCAB, logged, text_layer, tiny_config, tiny_layer
+from tests.inference import files, released
+from tests.support import (
+    TRANSFORMER,
+    VOCAB,
+    assert_trees_close,
+    logged,
+    saved_arrays,
+    text_layer,
+    tiny_config,
+    tiny_layer,
+)
 from ultrajax import InputError, load_config, load_run, model_files, train
+from ultrajax.config.huggingface.reading import names_model
 from ultrajax.errors import UltrajaxError
-from ultrajax.inference.huggingface import export_model, import_model, weight_files
+from ultrajax.inference.huggingface import as_run, export_model, import_model, weight_files
 from ultrajax.inference.huggingface.layouts import layout_for_export, layout_for_import
-from ultrajax.model_files import ModelFiles
 from ultrajax.models.blueprint import Blueprint
+from ultrajax.runs import arrays, slices
+from ultrajax.runs.checkpoints import Checkpoints
 
 GPT2 = TRANSFORMER | {"norm": "layer", "position": "learned", "bias": True, "activation": "gelu"}
 MAMBA = {"architecture": "mamba", "n_layer": 2, "n_embd": 16, "norm_eps": 1e-5}
@@ -31,6 +45,21 @@ SCALING = {
     "original_max_position_embeddings": 4,
 }
 TEMPLATE = "{% for m in messages %}«{{ m.content }}»{% endfor %}"
+
+
+def with_experts(**keys):
+    return TRANSFORMER | {"moe": {"enabled": True, "num_experts": 4, **keys}}
+
+
+_HYBRID = MAMBA2 | {"norm_eps": 1e-2, "n_head": 2, "tie_word_embeddings": True}
+_HYBRID["layers"] = [{"feed_forward": True}, {"mixer": "attention"}]
+# Models that a class holds only with added zeros or scaled weights.
+EQUIVALENTS = {
+    "no shared expert": (with_experts(top_k=1), "qwen2_moe"),
+    "ungated": (with_experts(every=2, shared_intermediate_size=4, gate_shared=False), "qwen2_moe"),
+    "sigmoid": (with_experts(scoring="sigmoid", choice_bias=False), "glm4_moe"),
+    "two epsilons": (_HYBRID | {"moe": with_experts()["moe"]}, "granitemoehybrid"),
+}
 
 
 def read(path):
@@ -90,8 +119,16 @@ def imported(exported, tmp_path_factory):
         (MAMBA2, "mamba2"),
         (MAMBA2 | {"sequence_kernel": "mamba3_state_space_duality"}, "ultrajax"),
         (MAMBA2 | {"attention_layers": [1], "n_head": 2}, "ultrajax"),
-        (TRANSFORMER | {"sliding_window": 3}, "ultrajax"),
-        (TRANSFORMER | {"n_head": 3, "head_dim": 4}, "ultrajax"),
+        (TRANSFORMER | {"sliding_window": 3}, "mistral"),
+        (TRANSFORMER | {"n_head": 3, "head_dim": 4}, "mistral"),
+        (TRANSFORMER | {"layers": [{"sliding_window": 3}, {}]}, "ministral"),
+        (TRANSFORMER | {"rope_fraction": 0.5}, "phi3"),
+        (TRANSFORMER | {"position": "none", "residual_scale": 0.5}, "granitemoehybrid"),
+        (TRANSFORMER | {"logit_cap": 5.0}, "ultrajax"),
+        (with_experts(), "mixtral"),
+        (with_experts(shared_intermediate_size=4, every=2), "qwen2_moe"),
+        (with_experts(top_k=1) | {"qk_norm": True}, "qwen3_moe"),
+        (with_experts(shared_intermediate_size=4) | {"qk_norm": True}, "ultrajax"),
         (TRANSFORMER | {"norm": "layer"}, "ultrajax"),
         (GPT2 | {"n_kv_head": 1}, "ultrajax"),
         (DRAGON | {"rotary_embedding": "alibi", "normalization": {"affine": True}}, "ultrajax"),
@@ -101,25 +138,41 @@ def imported(exported, tmp_path_factory):
 def test_every_model_comes_back_from_its_shards(tmp_path, monkeypatch, model, model_type):
     blueprint = Blueprint(tiny_config(model=model).model, VOCAB)
     params = random_params(blueprint)
-    layout = layout_for_export(blueprint, block_size=8)
-    assert layout.settings["model_type"] == model_type
     monkeypatch.setattr(weight_files, "SHARD_BYTES", 4000)
-    weight_files.write_weights(tmp_path, layout.tensors, params, "float32")
+    settings = files.exported(blueprint, params, tmp_path)
+    assert settings["model_type"] == model_type
     index = read(tmp_path / "model.safetensors.index.json")
     assert len(set(index["weight_map"].values())) > 1
-    assert index["metadata"]["total_size"] == 4 * blueprint.parameter_count
+    assert index["metadata"]["total_size"] == 4 * sum(w.size for w in blueprint.weights.values())
 
-    back = layout_for_import(json.loads(json.dumps(layout.settings)), "config.json")
-    restored = weight_files.read_weights(ModelFiles(tmp_path), back.tensors, back.blueprint.weights)
+    back, restored = files.imported(settings, tmp_path)
     np.testing.assert_equal(restored, params)
     if model_type == "ultrajax":
-        assert back.config.model.model_dump() == blueprint.config.model_dump() | {"vocab_size": 23}
+        assert back.config.model_dump() == blueprint.config.model_dump() | {"vocab_size": 23}
+
+
+@pytest.mark.parametrize("name", released.RELEASED)
+def test_a_released_config_is_exported_as_its_own_class(tmp_path, name):
+    given = released.settings(name)
+    blueprint = layout_for_import(given, name).blueprint
+    params = random_params(blueprint)
+    settings = files.exported(blueprint, params, tmp_path, prefer=given["model_type"])
+    assert settings["model_type"] == given["model_type"]
+    assert_trees_close(files.imported(settings, tmp_path)[1], params, 1e-7)  # 1 + (gain - 1)
+
+
+@pytest.mark.parametrize("name", EQUIVALENTS)
+def test_experts_and_hybrids_find_a_class(name):
+    model, model_type = EQUIVALENTS[name]
+    layout = layout_for_export(Blueprint(tiny_config(model=model).model, VOCAB), 8)
+    assert layout.settings["model_type"] == model_type
 
 
 def test_a_gpt2_without_biases_gets_zeros():
     blueprint = Blueprint(tiny_config(model=GPT2 | {"bias": False}).model, VOCAB)
     layout = layout_for_export(blueprint, 8)
-    params = layout.converted(random_params(blueprint))
+    params = random_params(blueprint)
+    params = {name: layout.converted(params, name) for name in layout.weights}
     assert layout.settings["model_type"] == "gpt2"
     for name, tensor in layout.tensors.items():
         assert tensor.take(params).any() != name.endswith(".bias")
@@ -141,7 +194,7 @@ def test_dragon_has_the_tensors_of_the_original():
 def test_both_spellings_of_rope_are_read():
     old = {"model_type": "llama", "rope_theta": 5e5, "rope_scaling": SCALING}
     new = {"model_type": "llama", "rope_parameters": SCALING | {"rope_theta": 5e5}}
-    first, second = (layout_for_import(settings, "").config.model for settings in (old, new))
+    first, second = (layout_for_import(settings, "").blueprint.config for settings in (old, new))
     assert first == second
     assert (first.rope_theta, first.rope_scaling.model_dump(exclude_unset=True)) == (5e5, SCALING)
 
@@ -151,7 +204,19 @@ def test_both_spellings_of_rope_are_read():
     [
         ({"model_type": "gemma"}, 'model_type = "gemma" is not supported'),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
-        ({"rope_scaling": {"type": "yarn"}}, 'rope_scaling.rope_type = "yarn"'),
+        ({"rope_scaling": {"type": "dynamic"}}, 'rope_scaling.rope_type = "dynamic"'),
+        ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "longrope"}}, "short_factor"),
+        (
+            {"model_type": "gemma3_text", "attn_logit_softcapping": 50},
+            "attn_logit_softcapping = 50",
+        ),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "olmo3", "layer_types": ["chunked"]}, 'layer_types = "chunked"'),
+        ({"model_type": "olmo3", "layer_types": ["full_attention"]}, "num_hidden_layers = 32"),
+        ({"model_type": "granitemoehybrid", "mamba_proj_bias": True}, "mamba_proj_bias = true"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "x"}}, "text_config.model_type"),
+        ({"model_type": "gemma3", "text_config": {}, "quantization_config": {"a": 1}}, "quantiz"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
         ({"hidden_act": "gelu"}, 'hidden_act = "gelu"'),
         ({"attention_bias": True}, "mlp_bias must equal attention_bias"),
@@ -257,6 +322,67 @@ def test_tuning_keeps_the_template_the_stop_ids_and_the_context(imported, tmp_pa
     for name, values in load_run(tmp_path / "again").params.items():
         rounded = np.asarray(model.params[name]).astype(jnp.bfloat16).astype(np.float32)
         np.testing.assert_array_equal(values, rounded)
+
+
+def test_a_hub_id_or_a_folder_is_tuned_from_in_one_command(model_dir, tmp_path, monkeypatch):
+    asked = []
+
+    def hub(repository, name):
+        asked.append(name)
+        return model_dir / name if repository == "a/b" and (model_dir / name).exists() else None
+
+    monkeypatch.setattr(model_files, "hub_model_file", hub)
+    monkeypatch.chdir(tmp_path)
+    layer = {key: table for key, table in tiny_layer().items() if key != "model"}
+
+    def config(source, **keys):
+        keys = {"training": {"init_checkpoint_path": source, "max_iters": 2, **keys}}
+        return load_config(layer, text_layer(tmp_path, 200), keys, {"logging": {"output_dir": "o"}})
+
+    assert config("a/b").model == config("model").model
+    assert "model.safetensors" not in asked
+    with pytest.raises(InputError, match=r"init_checkpoint_path: a/c .* no such folder or Hub"):
+        config("a/c")
+    assert not any(map(names_model, ["runs/base", "model/absent", "base", "./a/b", "a/b/c"]))
+
+    tuned = train(config("a/b", stop_at_step=1)).run_dir
+    assert logged(tuned, "loss")[1] < 2  # it starts at ln 14 = 2.6 without the weights
+    asked.clear()
+    assert train(config("a/b")).step == 2
+    assert as_run("a/b") and "model.safetensors" not in asked
+
+    first = as_run("model")
+    assert as_run("model") == first
+    rewrite(model_dir, lambda tensors: tensors["lm_head.weight"].fill(3))
+    assert saved_arrays(as_run("model"))["params/output"][0, 0] == 3
+
+
+def test_an_added_token_without_a_row_is_left_out(model_dir, tmp_path):
+    definition, size = (
+        read(model_dir / "tokenizer.json"),
+        read(model_dir / "config.json")["vocab_size"],
+    )
+    image = definition["added_tokens"][-1] | {"id": size, "content": "<image>"}
+    edit(model_dir / "tokenizer.json", added_tokens=[*definition["added_tokens"], image])
+    assert load_run(as_run(str(model_dir))).tokenizer.vocab_size == size
+
+
+def test_weights_pass_through_in_blocks(tmp_path, run_dir, exported, monkeypatch):
+    """Chunks and blocks that divide nothing evenly give the same files."""
+    monkeypatch.setattr(slices, "_BLOCK_SIZE", 100)
+    monkeypatch.setattr(arrays, "CHUNK_BYTES", 200)
+    import_model(exported, tmp_path / "run")
+    weights = saved_arrays(tmp_path / "run")
+    original = saved_arrays(run_dir)
+    np.testing.assert_equal(weights, {name: original[name] for name in weights})
+    with contextlib.closing(Checkpoints(epath.Path(tmp_path / "run/checkpoint"), 2)) as saver:
+        saver.save(1, jax.device_put(weights), meta={})
+    for step in (0, 1):
+        export_model(tmp_path / "run", tmp_path / str(step), step=step)
+        found, expected = (
+            load_file(one / "model.safetensors") for one in (tmp_path / str(step), exported)
+        )
+        np.testing.assert_equal(found, expected)
 
 
 def test_nothing_is_trained_into_an_imported_run(imported):

@@ -1,9 +1,8 @@
-import json
-
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from tests.inference.files import exported, imported
 from tests.models.dragon_definition import quantised
 from tests.models.dragon_options import BLOCKS, DYNAMIC_MHC, quant
 from tests.models.families import DRAGON
@@ -18,29 +17,12 @@ from tests.support import (
 )
 from ultrajax import InputError, load_run, train
 from ultrajax.inference.huggingface import export_model, import_model
-from ultrajax.inference.huggingface.layouts import layout_for_export, layout_for_import
-from ultrajax.inference.huggingface.packing import Packing
-from ultrajax.inference.huggingface.weight_files import read_weights, write_weights
-from ultrajax.model_files import ModelFiles
 from ultrajax.models.blueprint import Blueprint
 
 # Ten neurons in a head and a width of four leave a byte partly empty.
 SMALL = DRAGON | {"n_layer": 1, "n_embd": 4, "mlp_internal_dim_multiplier": 5, "block_size": None}
 FORMATS = {"encoder": "int8", "encoder_v": "ternary158", "decoder": "sign1"}
 PACKED = SMALL | quant(encoder_mode="sign1")
-
-
-def exported(blueprint, params, folder, dtype="float32"):
-    layout = layout_for_export(blueprint, 8)
-    write_weights(folder, layout.tensors, layout.converted(params), dtype)
-    return json.loads(json.dumps(layout.settings))
-
-
-def imported(settings, folder):
-    layout = layout_for_import(settings, "config.json")
-    packing = Packing(layout.blueprint)
-    stored = read_weights(ModelFiles(folder), layout.tensors, packing.weights())
-    return layout.blueprint, packing.unpacked(stored)
 
 
 @pytest.fixture(scope="module")

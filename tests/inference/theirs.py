@@ -1,5 +1,7 @@
 """transformers' side of the comparisons. A test file that imports this is skipped without it."""
 
+import copy
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -9,9 +11,10 @@ transformers = pytest.importorskip("transformers")
 def shaken(model_type, **keys):
     """A random model in which no gain is 1, no bias 0 and no weight negligible."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **keys)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(keys))  # it edits them
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
+    biases = [one for name, one in model.named_buffers() if name.endswith("correction_bias")]
+    for parameter in (*model.parameters(), *biases):
         parameter.data += 0.3 * torch.randn_like(parameter)
     return model.eval()
 

@@ -1,11 +1,14 @@
-"""The keys that a run takes from the run whose weights it starts from."""
+"""The keys that a run takes from the run or the model whose weights it starts from."""
 
 import os
 from typing import Any
 
 from ultrajax import buckets
 from ultrajax.config.files import parse_json, read_text
+from ultrajax.config.huggingface.reading import describe, names_model, settings_of, tokenizer_table
 from ultrajax.config.layers import Table, as_table, merge
+from ultrajax.errors import InputError
+from ultrajax.model_files import CONFIG, ModelFiles
 
 RUN_FILES = ("run.json", "config.json")
 # Their vocabularies depend on a corpus or on files, which the new run may not have.
@@ -16,12 +19,15 @@ def with_inherited(table: Table, *, always: bool = False) -> Table:
     """Lays the model and the tokenizer of the run that gives the weights beneath `table`.
 
     That happens if the run is an imported one, if `table` describes no model, or with `always`.
+    A Hub id or a Hugging Face folder gives them as its import would.
     """
     match table:
         case {"training": {"init_checkpoint_path": str(source)}} if source:
             run = run_around(source)
         case _:
             return table
+    if names_model(source):
+        return _over_model(table, source)
     if run is None:
         return table
     info, config = (parse_json(read_text(run / name), str(run / name)) for name in RUN_FILES)
@@ -33,10 +39,28 @@ def with_inherited(table: Table, *, always: bool = False) -> Table:
         case {"model": dict(model), "dataset": {"tokenizer": dict(tokenizer)}}:
             if tokenizer.get("type") in _TAKEN_AS_SAVED and not _names_tokenizer(table):
                 tokenizer = {"type": "run", "path": str(run)}
-            return merge({"model": model}, table) | {
-                "dataset": fill(table.get("dataset", {}), {"tokenizer": tokenizer})
-            }
+            return _over(table, model, tokenizer)
     return table
+
+
+def _over_model(table: Table, source: str) -> Table:
+    settings = None
+    try:
+        files = ModelFiles(source)
+        settings = settings_of(files)
+        described = describe(settings, f"{CONFIG} of {source}")
+        model = described.config.model.model_dump(mode="json")
+        return _over(table, model, tokenizer_table(files, described))
+    except InputError as error:
+        # It may be a run that is not there yet, or no longer. Only a first launch needs it.
+        if settings is None and isinstance(own := table.get("model"), dict) and "n_layer" in own:
+            return table
+        raise InputError(f"training.init_checkpoint_path: {error}") from error
+
+
+def _over(table: Table, model: Table, tokenizer: Table) -> Table:
+    dataset = fill(table.get("dataset", {}), {"tokenizer": tokenizer})
+    return merge({"model": model}, table) | {"dataset": dataset}
 
 
 def run_around(folder: str) -> Any:

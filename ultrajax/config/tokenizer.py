@@ -91,6 +91,8 @@ class HuggingFaceTokenizerConfig(TokenizerSection):
     type: Literal["hugging_face"] = "hugging_face"
     name: str = Field(min_length=1)
     """Hub id or folder that holds `tokenizer.json`."""
+    vocab_size: int | None = Field(default=None, gt=0)
+    """Leave out added tokens from this id on, for a model that has no rows for them."""
 
 
 class RunTokenizerConfig(TokenizerSection):

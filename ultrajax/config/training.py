@@ -139,7 +139,7 @@ class TrainingConfig(Section):
     branch_from: Location | None = None
     """A run or checkpoint that a new run continues, with its step, moments and data position."""
     init_checkpoint_path: Location | None = None
-    """Weights for a new run: a run directory, its checkpoint folder, or one checkpoint."""
+    """Weights for a new run: a Hub id, a Hugging Face folder, a run, or a checkpoint of one."""
     init_checkpoint_epoch: int | None = None
     """Take those weights from the checkpoint that ended this epoch."""
     init_transfer: InitTransferConfig = InitTransferConfig()

@@ -1,5 +1,7 @@
 """A checkpoint's weights on the devices: on one if they fit, and otherwise sharded."""
 
+from collections.abc import Iterable
+
 import jax
 import jax.numpy as jnp
 
@@ -54,6 +56,13 @@ def restore_params(
 ) -> Params:
     """Each device reads its own shards, and holds the matrices in `dtype`."""
     like = param_shapes(partitioner, dtype)
+    places = stored_names(checkpoint, like, ema)
+    arrays = restore(checkpoint, {places[name]: shape for name, shape in like.items()})
+    return {name: arrays[places[name]] for name in like}
+
+
+def stored_names(checkpoint: CheckpointRef, weights: Iterable[str], ema: bool) -> dict[str, str]:
+    """The name in a checkpoint of each weight, or of its moving average."""
     averaged = {name for name in stored_shapes(checkpoint) if ema and name.startswith(AVERAGE)}
     if ema and not averaged:
         raise InputError(
@@ -61,10 +70,10 @@ def restore_params(
             "was trained without training.ema_decay."
         )
     # A frozen weight has no average of its own.
-    places = {name: f"params/{name}" for name in like}
-    places |= {name: AVERAGE + own for name, own in places.items() if AVERAGE + own in averaged}
-    arrays = restore(checkpoint, {places[name]: shape for name, shape in like.items()})
-    return {name: arrays[places[name]] for name in like}
+    places = {name: f"params/{name}" for name in weights}
+    return places | {
+        name: AVERAGE + own for name, own in places.items() if AVERAGE + own in averaged
+    }
 
 
 def param_shapes(partitioner: Partitioner, dtype: jnp.dtype) -> dict[str, jax.ShapeDtypeStruct]:

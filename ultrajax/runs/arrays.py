@@ -12,6 +12,8 @@ from etils import epath
 from ultrajax import buckets
 from ultrajax.runs.checksums import ARRAYS
 
+CHUNK_BYTES = 2**26
+
 _INDEX = "manifest.ocdbt"  # Joins what each process wrote into one store.
 _PLAIN = re.compile(r"(?!.*\.__lock)[\w/ .,=+@~-]*", re.ASCII)
 
@@ -52,6 +54,21 @@ def readable(checkpoint: epath.Path) -> Iterator[epath.Path]:
         yield scratch
 
 
+def key_value_store(folder: epath.Path, array: str = "") -> dict[str, Any]:
+    """TensorStore's spec for the keys of a folder of arrays, or of one of them."""
+    base = f"{folder}/" if buckets.is_url(folder) else {"driver": "file", "path": f"{folder}/"}
+    return {"driver": "ocdbt", "base": base, "path": array and f"{array}/"}
+
+
+def save_arguments(name: str, array: Any) -> Any:
+    """Large weights are stored in chunks of one layer at most, since a chunk is read whole."""
+    import orbax.checkpoint as ocp
+
+    if "params/" not in name or array.size * array.dtype.itemsize <= CHUNK_BYTES:
+        return ocp.SaveArgs()
+    return ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES, shard_axes=tuple(range(array.ndim - 2)))
+
+
 def require_openable(folder: epath.Path, arrays: Mapping[str, Mapping[str, Any]]) -> None:
     """Raises unless each of a manifest's `arrays` opens whole. It reads the index, and no data."""
     import orbax.checkpoint as ocp
@@ -66,8 +83,7 @@ def require_openable(folder: epath.Path, arrays: Mapping[str, Mapping[str, Any]]
     if buckets.is_url(folder):
         return
     # A network disk may list a folder late, and so hide another host's shards from the index.
-    spec = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}
-    store = tensorstore.KvStore.open(spec).result()
+    store = tensorstore.KvStore.open(key_value_store(folder)).result()
     for name in shapes:
         array = tensorstore.open({"driver": "zarr"}, kvstore=store / f"{name}/", read=True).result()
         if not array.storage_statistics(query_fully_stored=True).result().fully_stored:

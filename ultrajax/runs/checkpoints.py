@@ -21,7 +21,7 @@ from ultrajax import buckets
 from ultrajax.errors import InputError, UltrajaxError
 from ultrajax.parallel.process_group import SINGLE_PROCESS, PeerFailed, ProcessGroup
 from ultrajax.runs import layout, retention
-from ultrajax.runs.arrays import plainly_named, readable, require_openable
+from ultrajax.runs.arrays import plainly_named, readable, require_openable, save_arguments
 from ultrajax.runs.checksums import sync_and_checksum
 from ultrajax.runs.lookup import CheckpointRef
 from ultrajax.runs.manifest import (
@@ -150,7 +150,8 @@ class Checkpoints:
         if self._process_group.is_main and not buckets.is_url(staging):
             staging.mkdir(parents=True, exist_ok=True)  # A link to it must lead somewhere.
         folder = self._links.enter_context(plainly_named(staging))
-        self._checkpointer.save(folder, args=ocp.args.PyTreeSave(tree))
+        chunks = {name: save_arguments(name, array) for name, array in tree.items()}
+        self._checkpointer.save(folder, args=ocp.args.PyTreeSave(tree, save_args=chunks))
         return folder
 
     def _finish(self, path: epath.Path, folder: epath.Path, manifest: Manifest) -> None:
@@ -226,7 +227,7 @@ def restore(
 
     stored = stored_shapes(ref)
     wanted = {name: want for name, want in like.items() if name in stored or name not in optional}
-    _require_shapes(ref, wanted, stored)
+    require_shapes(ref, wanted)
     default = jnp.zeros(()).sharding if any(w.sharding is None for w in wanted.values()) else None
     arguments = {
         name: ocp.RestoreArgs(np.ndarray, want.dtype)
@@ -271,12 +272,8 @@ def _read(ref: CheckpointRef, request: Any) -> dict[str, jax.Array]:
         raise UltrajaxError(f"Cannot read the checkpoint {ref.path}: {cause_of(error)}.") from error
 
 
-def _require_shapes(
-    ref: CheckpointRef,
-    wanted: Mapping[str, jax.ShapeDtypeStruct],
-    stored: Mapping[str, jax.ShapeDtypeStruct],
-) -> None:
-    faults = []
+def require_shapes(ref: CheckpointRef, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> None:
+    stored, faults = stored_shapes(ref), []
     for name, want in wanted.items():
         if name not in stored:
             faults.append(f"{name} is missing")

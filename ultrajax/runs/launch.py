@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from etils import epath
 
+from ultrajax.config.huggingface.reading import names_model
 from ultrajax.errors import InputError, UltrajaxError, failure
 from ultrajax.runs import layout
 from ultrajax.runs.files import absolute
@@ -69,6 +70,8 @@ def resolve_launch(config: Config, locks: contextlib.ExitStack | None = None) ->
         return dataclasses.replace(launch, resume=parent, branches=True)
     if launch.resume is not None or training.init_checkpoint_path is None:
         return launch
+    if names_model(training.init_checkpoint_path):
+        return launch  # Every host imports it for itself, once nothing else can be refused.
     with _prefixing_errors("training.init_checkpoint_path"):
         init = find_checkpoint(
             training.init_checkpoint_path, epoch=training.init_checkpoint_epoch, locks=locks

@@ -40,7 +40,7 @@ from ultrajax.training.monitor import Monitor
 from ultrajax.training.program import Program
 from ultrajax.training.program_cache import ProgramCache
 from ultrajax.training.stages import Stages
-from ultrajax.training.transfer import Transfer
+from ultrajax.training.transfer import Transfer, with_imported_weights
 from ultrajax.training.trigger import with_encoded_trigger
 from ultrajax_kernels import first_use
 
@@ -150,6 +150,7 @@ def _train(
         Tokenizers(config, data.tokenizer, data.vocab_size).encode(config.generation.prompt)
     harness = config.training.harness
     tasks = HarnessTasks(harness, data.tokenizer) if harness.tasks else None
+    launch = with_imported_weights(launch, config)
     transfer = (
         None
         if launch.init is None

@@ -1,6 +1,7 @@
 """The weights that a run starts from: a checkpoint's, mixed with a reference by `init_transfer`."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from typing import Any
@@ -9,15 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ultrajax.config import Config
 from ultrajax.config.transfer import PREFIX, InitTransferConfig
 from ultrajax.data.tokenizers import Tokenizer, load_tokenizer
-from ultrajax.errors import InputError, failure
+from ultrajax.errors import InputError, UltrajaxError, failure
+from ultrajax.inference.huggingface import as_run
 from ultrajax.inference.merging import stored_lora
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.weights import Params, Weight
 from ultrajax.runs.checkpoints import stored_shapes
 from ultrajax.runs.directory import tokenizer_dir
-from ultrajax.runs.launch import CheckpointRef, find_checkpoint
+from ultrajax.runs.launch import CheckpointRef, Launch, find_checkpoint
 from ultrajax.training.initial_weights import read_weights
 from ultrajax.training.program import Program
 
@@ -29,6 +32,17 @@ _INTERFACE_KEYS = (
     "preserve_interface_output_head",
     "interface_output_head_blend_alpha",
 )
+
+
+def with_imported_weights(launch: Launch, config: Config) -> Launch:
+    """Fills in `init` where `training.init_checkpoint_path` is a Hub id or a model's folder."""
+    source, epoch = config.training.init_checkpoint_path, config.training.init_checkpoint_epoch
+    if source is None or launch.init or launch.resume:
+        return launch
+    try:
+        return dataclasses.replace(launch, init=find_checkpoint(as_run(source), epoch=epoch))
+    except UltrajaxError as error:
+        raise failure(f"training.init_checkpoint_path: {error}", error) from error
 
 
 class Transfer:
@@ -160,7 +174,7 @@ def _find_interface(
 ) -> CheckpointRef | None:
     path, epoch = keys.interface_checkpoint_path, keys.interface_checkpoint_epoch
     try:
-        return find_checkpoint(path, epoch=epoch, locks=locks) if path else None
+        return find_checkpoint(as_run(path), epoch=epoch, locks=locks) if path else None
     except (InputError, OSError) as error:
         raise failure(f"{PREFIX}interface_checkpoint_path: {error}", error) from error
 

@@ -6,7 +6,12 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ultrajax.config.tokenizer import CharTokenizerConfig, RustBpeConfig, TokenizerConfig
+from ultrajax.config.tokenizer import (
+    CharTokenizerConfig,
+    HuggingFaceTokenizerConfig,
+    RustBpeConfig,
+    TokenizerConfig,
+)
 from ultrajax.data.cache import digest, save
 from ultrajax.data.documents import Source
 from ultrajax.data.mirror import fetch_or_make
@@ -50,14 +55,15 @@ def build_tokenizer(
             return TiktokenTokenizer.named(config.encoding)
         if config.type == "run":
             return load_tokenizer(f"{os.path.expanduser(config.path)}/tokenizer")
-        return _hub_tokenizer(config.name, any(source.is_chat for source in sources or ()))
+        return _hub_tokenizer(config, any(source.is_chat for source in sources or ()))
     except InputError as error:
         key = {"tiktoken": "encoding", "run": "path"}.get(config.type, "name")
         raise InputError(f"{table}.{key}: {error}") from error
 
 
-def _hub_tokenizer(name: str, needs_template: bool) -> Tokenizer:
-    tokenizer = HuggingFaceTokenizer.named(name)
+def _hub_tokenizer(config: HuggingFaceTokenizerConfig, needs_template: bool) -> Tokenizer:
+    name = config.name
+    tokenizer = HuggingFaceTokenizer.named(name, config.vocab_size)
     try:
         tokenizer.extras = Extras.read(ModelFiles(name), tokenizer.vocab_size, tokenizer.adds_bos)
     except UltrajaxError as error:

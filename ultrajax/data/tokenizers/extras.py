@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from ultrajax.data.text_files import read_text
-from ultrajax.model_files import CONFIG, GENERATION, SETTINGS, TEMPLATE, ModelFiles
+from ultrajax.model_files import CONFIG, GENERATION, SETTINGS, TEMPLATE, ModelFiles, valid_ids
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,9 +33,3 @@ class Extras:
         stated = settings.get("add_bos_token")
         expects_bos = stated if isinstance(stated, bool) else adds_bos
         return cls(template, stops, settings, generation, model.get("model_type"), expects_bos)
-
-
-def valid_ids(entry: object, vocab_size: int) -> list[int]:
-    """The ids of a config's entry that holds one, a list of them, or none."""
-    values = entry if isinstance(entry, list) else [entry]
-    return [value for value in values if isinstance(value, int) and 0 <= value < vocab_size]

@@ -43,13 +43,22 @@ class HuggingFaceTokenizer(Tokenizer):
         self.bos_id, self.eos_id, self.pad_id = bos_id, eos_id, pad_id
 
     @classmethod
-    def named(cls, name: str) -> Self:
-        """The tokenizer in a folder or, if there is no such folder, of a Hub model."""
+    def named(cls, name: str, vocab_size: int | None = None) -> Self:
+        """The tokenizer in a folder or, if there is no such folder, of a Hub model.
+
+        Added tokens from id `vocab_size` on are left out: Gemma 3's small models have no row for
+        the token of an image.
+        """
         files = ModelFiles(name)
         definition = files.table(DEFINITION)
         if not definition:
             raise InputError(f"{name!r} has no {DEFINITION}, or there is no such model.")
         tokenizer = cls(definition)
+        if vocab_size and tokenizer.vocab_size > vocab_size:
+            kept = [
+                token for token in definition.get("added_tokens", []) if token["id"] < vocab_size
+            ]
+            tokenizer = cls(definition | {"added_tokens": kept})
         settings = files.table(SETTINGS)
         # Older models, GPT-2 among them, state their special ids only in the model's config.
         model = {} if settings.get("eos_token") else files.table(CONFIG)

@@ -1,25 +1,29 @@
 """A Hugging Face model as a run directory at step 0."""
 
-import contextlib
+import hashlib
+import json
 import logging
 import os
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+import jax.numpy as jnp
 from etils import epath
 
+from ultrajax.config.huggingface.reading import names_model, settings_of
 from ultrajax.config.loading import revised
 from ultrajax.data.tokenizers import Tokenizer
-from ultrajax.errors import InputError
-from ultrajax.files import new_folder
-from ultrajax.inference.huggingface.layouts import layout_for_import
+from ultrajax.errors import failure
+from ultrajax.files import locked, new_folder
+from ultrajax.inference.huggingface.layouts import Imported, layout_for_import
 from ultrajax.inference.huggingface.packing import Packing
 from ultrajax.inference.huggingface.tokenizer_files import import_tokenizer, sampling_keys
-from ultrajax.inference.huggingface.weight_files import read_weights
+from ultrajax.inference.huggingface.weight_files import WeightFiles
 from ultrajax.model_files import CONFIG, ModelFiles
 from ultrajax.runs import layout
-from ultrajax.runs.checkpoints import Checkpoints
 from ultrajax.runs.files import absolute, write_json
+from ultrajax.runs.slices import new_checkpoint
+from ultrajax.user_cache import user_cache
 
 logger = logging.getLogger(__name__)
 
@@ -31,27 +35,18 @@ def import_model(source: str | os.PathLike[str], output_dir: str | os.PathLike[s
     """
     files = ModelFiles(source)
     with new_folder(output_dir, "output_dir") as folder:
-        settings = files.table(CONFIG)
-        if not settings:
-            raise InputError(f"{files.name} has no {CONFIG}, or there is no such model.")
-        model = layout_for_import(settings, f"{CONFIG} of {files.name}")
+        model = layout_for_import(settings_of(files), f"{CONFIG} of {files.name}")
         blueprint, run = model.blueprint, epath.Path(folder)
-        tokenizer = import_tokenizer(files, blueprint.vocab_size)
+        tokenizer = import_tokenizer(files, model.description)
         tokenizer.save(run / layout.TOKENIZER)
         section = {
             "dataset": {"tokenizer": _section(tokenizer, output_dir)},
             "generation": sampling_keys(tokenizer.extras.generation),
         }
-        write_json(run / layout.CONFIG, revised(model.config, section).to_dict())
+        write_json(run / layout.CONFIG, revised(model.description.config, section).to_dict())
 
         logger.info("Reading %s parameters from %s.", f"{blueprint.parameter_count:,}", files.name)
-        packing = Packing(blueprint)
-        params = packing.unpacked(read_weights(files, model.tensors, packing.weights()))
-        if spoiled := [name for name, values in params.items() if not np.isfinite(values).all()]:
-            raise InputError(f"{files.name} has weights that are not finite: {', '.join(spoiled)}.")
-        arrays: dict[str, Any] = {f"params/{name}": values for name, values in params.items()}
-        with contextlib.closing(Checkpoints(run / layout.CHECKPOINTS, keep=1)) as checkpoints:
-            checkpoints.save(0, arrays, meta={})
+        _copy_weights(files, model, run / layout.CHECKPOINTS / "0")
         info = {
             "format_version": layout.FORMAT_VERSION,
             "imported_from": str(files.folder.resolve()) if files.folder else files.name,
@@ -65,9 +60,57 @@ def import_model(source: str | os.PathLike[str], output_dir: str | os.PathLike[s
             "vocab_size": blueprint.vocab_size,
         }
         write_json(run / layout.INFO, info)
-    logger.info(
-        "Imported into %s. To train on, set training.init_checkpoint_path to it.", output_dir
-    )
+    logger.info("Imported into %s.", output_dir)
+
+
+def as_run(source: str) -> str:
+    """A run's path as it is. A Hub id or a model's folder is imported, once, into the cache."""
+    if not names_model(source):
+        return source
+    files = ModelFiles(source)
+    settings_of(files)
+    if files.folder:
+        entries = sorted(path for path in files.folder.iterdir() if path.is_file())
+        stats = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in entries]
+        version: Any = [str(files.folder.resolve()), stats]
+    else:  # The Hub's cache has a folder for each revision.
+        version = [source, Path(str(files.file(CONFIG))).parent.name]
+    key = hashlib.sha256(json.dumps([layout.FORMAT_VERSION, version]).encode()).hexdigest()
+    run = user_cache() / "models" / f"{Path(os.path.abspath(source)).name[:50]}-{key[:16]}"
+    try:
+        run.parent.mkdir(parents=True, exist_ok=True)
+        with locked(f"{run}.lock", wait=True):
+            if not run.exists():
+                import_model(source, run)
+    except OSError as error:
+        raise failure(f"Cannot write {run}: {error}. XDG_CACHE_HOME moves it.", error) from error
+    return str(run)
+
+
+def _copy_weights(files: ModelFiles, model: Imported, checkpoint: epath.Path) -> None:
+    """One tensor at a time. Matrices that come in bfloat16 stay so, which halves the checkpoint."""
+    source, packing = WeightFiles(files, model.tensors, model.left_out), Packing(model.blueprint)
+    weights, narrow = model.blueprint.weights, source.in_bfloat16()
+    like = {
+        f"params/{name}": one.update(dtype=jnp.bfloat16)
+        if name in narrow and weights[name].is_castable
+        else one
+        for name, one in model.blueprint.shapes().items()
+    }
+    with new_checkpoint(checkpoint, like) as arrays:
+        packed = {}
+
+        def copy(name: str) -> None:  # A function, so that a tensor is freed before the next.
+            for part, values in source.read(name).items():
+                if packing.holds(part):
+                    packed[part] = values
+                else:
+                    arrays.write(f"params/{part}", model.tensors[name].index, values)
+
+        for name in model.tensors:
+            copy(name)
+        for name, values in packing.unpacked(packed).items():
+            arrays.write(f"params/{name}", (), values)
 
 
 def _section(tokenizer: Tokenizer, run: str | os.PathLike[str]) -> dict[str, Any]:

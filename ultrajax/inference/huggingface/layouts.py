@@ -2,28 +2,28 @@
 
 import dataclasses
 import logging
-import math
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from ultrajax.config import Config
-from ultrajax.config.idle import unused_keys
-from ultrajax.config.loading import from_table
-from ultrajax.config.model import ModelConfig
-from ultrajax.errors import InputError
-from ultrajax.inference.huggingface.family import Family, Table, unsupported
-from ultrajax.inference.huggingface.mamba_families import MAMBA, MAMBA_2, with_one_epsilon
+from ultrajax.config.huggingface import writing
+from ultrajax.config.huggingface.families import FAMILIES, WRAPPED
+from ultrajax.config.huggingface.family import Table
+from ultrajax.config.huggingface.reading import OWN_TYPE, OWN_VERSION, Description, describe
+from ultrajax.config.huggingface.rows import MATRIX, TRANSPOSED, Row
+from ultrajax.config.transformer import TransformerConfig
+from ultrajax.inference.huggingface.equivalents import equivalents
 from ultrajax.inference.huggingface.packing import Packing
-from ultrajax.inference.huggingface.tensors import MATRIX, TRANSPOSED, Row, Tensor, tensors_of
-from ultrajax.inference.huggingface.transformer_families import GPT2, LLAMA, QWEN2, QWEN3
+from ultrajax.inference.huggingface.tensors import Tensor, tensors_of
 from ultrajax.models.blueprint import Blueprint
-from ultrajax.models.weights import Params, Weight
+from ultrajax.models.weights import Weight
+from ultrajax.runs.slices import blocks
 
 logger = logging.getLogger(__name__)
 
-_FAMILIES = {family.model_type: family for family in (LLAMA, QWEN2, QWEN3, GPT2, MAMBA, MAMBA_2)}
-_OWN_TYPE, _OWN_VERSION = "ultrajax", 1
 _DRAGON_TENSORS = (
     Row("embed", ("embedding",)),
     Row("encoder", ("block.encoder",)),
@@ -31,20 +31,7 @@ _DRAGON_TENSORS = (
     Row("decoder", ("block.decoder",), MATRIX),
     Row("lm_head", ("output",), TRANSPOSED),
 )
-_IMPORTED_BLOCK_SIZE = 1024
-_KIND_KEYS = ("architecture", "sequence_kernel")
-
-# Keys that leave a trained model's predictions alone. Any other key that a class cannot hold,
-# one added after this list included, sends the model to our own layout.
-_MACHINE_KEYS = ("kernels", "fused_kernels", "scan_layers")
-_INITIAL_KEYS = ("dt_min", "dt_max", "dt_init_floor", "dt_scale", "a_init_min", "a_init_max")
-_INERT_KEYS = (
-    *_MACHINE_KEYS,
-    "dropout",
-    "attention_dropout",
-    "mup_base_width",
-    *(f"mamba.{key}" for key in (*_INITIAL_KEYS, "chunk_size", "use_fast_path")),
-)
+_VISION = r"(model\.)?(vision_tower|visual|multi_modal_projector)\."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,164 +42,112 @@ class Exported:
     factors: dict[str, float]
     packing: Packing | None = None
 
-    def converted(self, params: Params) -> dict[str, np.ndarray]:
-        """The values of `weights`: some are the run's times a factor, and added ones are zero."""
-        arrays = {
-            name: np.asarray(params[name]) if name in params else np.zeros(weight.shape, np.float32)
-            for name, weight in self.weights.items()
-        }
-        arrays |= {name: arrays[name] * factor for name, factor in self.factors.items()}
-        return self.packing.packed(arrays) if self.packing else arrays
+    def converted(self, params: Mapping[str, Any], name: str, dtype: str = "float32") -> Any:
+        """One of `weights`, to be indexed: the run's times a factor, or zeros if it is added.
+
+        Matrices come in `dtype`, so that no float32 copy of one is ever whole.
+        """
+        if self.packing and self.packing.holds(name):
+            return self.packing.packed(params, name)
+        weight = self.weights[name]
+        values = params[name] if name in params else np.broadcast_to(np.float32(0), weight.shape)
+        kind = dtype if weight.is_matrix else "float32"
+        return _Converted(values, self.factors.get(name, 1), jnp.dtype(kind))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Converted:
+    values: Any
+    factor: float
+    dtype: np.dtype
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        source = self.values[index]
+        result = np.empty(source.shape, self.dtype)
+        for rows in blocks(source.shape):
+            block = np.asarray(source[rows])
+            result[rows] = block if self.factor == 1 else block.astype(np.float32) * self.factor
+        return result
 
 
 @dataclasses.dataclass(frozen=True)
 class Imported:
-    config: Config  # whose `dataset` is still to be filled in
+    description: Description
     blueprint: Blueprint
     tensors: dict[str, Tensor]
+    left_out: dict[str, re.Pattern[str]]  # parts of their model, and the names of their tensors
 
 
 def layout_for_export(
-    blueprint: Blueprint, block_size: int, avoid: Collection[str] = ()
+    blueprint: Blueprint, block_size: int, avoid: Collection[str] = (), prefer: str | None = None
 ) -> Exported:
     """The first Hugging Face class that computes the same function, or else our own layout.
 
-    `avoid` holds the `model_type` of classes to pass over.
+    `avoid` holds the `model_type` of classes to pass over, and `prefer` is one to try first.
     """
+    first = WRAPPED.get(prefer or "") or FAMILIES.get(prefer or "")
+    families = [family for family in FAMILIES.values() if family.model_type not in avoid]
+    families.sort(key=lambda family: family is not first)
     obstacles: dict[str, list[str]] = {}
-    for variant in _equivalents(blueprint):
-        ours = _spelled_out(variant.config) | {"vocab_size": variant.vocab_size}
-        ours["max_positions"] = max(ours.get("max_positions") or 0, block_size)
-        for family in _FAMILIES.values():
-            other_kind = any(family.implied.get(key) != ours.get(key) for key in _KIND_KEYS)
-            if other_kind or family.model_type in avoid:
+    variants = []
+    if isinstance(model := blueprint.config, TransformerConfig):
+        longest = max(model.max_positions or 0, block_size)
+        stated = {"vocab_size": blueprint.vocab_size, "max_positions": longest}
+        variants = equivalents(model.model_copy(update=stated))
+    for variant in variants:
+        for family in families:
+            if (written := writing.write(family, variant.model)) is None:
                 continue
-            keys, factors = with_one_epsilon(ours) if family is MAMBA_2 else (ours, {})
-            settings = family.write(keys)
-            tensors = tensors_of(family.tensors, variant.weights)
-            lost = _lost_keys(family, settings, keys, variant.config) or _left_out(variant, tensors)
+            settings, lost = written
             if not lost:
-                return Exported(settings, tensors, variant.weights, factors)
+                weights = Blueprint(variant.model, blueprint.vocab_size).weights
+                tensors = tensors_of(family.rows(variant.model), weights)
+                if not (lost := _without_tensor(weights, tensors)):
+                    factors = {name: variant.factor(name, one) for name, one in weights.items()}
+                    return Exported(settings, tensors, weights, factors)
             obstacles.setdefault(family.class_name, lost)
     nearest = min(obstacles, key=lambda name: len(obstacles[name]), default=None)
     logger.info(
         "No Hugging Face class computes this model%s, so it is written in ultrajax's own layout.",
         f" ({nearest} cannot hold its {', '.join(obstacles[nearest])})" if nearest else "",
     )
-    model = blueprint.config.model_dump(mode="json", exclude=set(_MACHINE_KEYS))
+    table = model.model_dump(mode="json", exclude=set(writing.MACHINE_KEYS))
     settings = {
-        "model_type": _OWN_TYPE,
-        "format_version": _OWN_VERSION,
+        "model_type": OWN_TYPE,
+        "format_version": OWN_VERSION,
         "block_size": block_size,
-        "model": model | {"vocab_size": blueprint.vocab_size},
+        "model": table | {"vocab_size": blueprint.vocab_size},
     }
     return Exported(settings, _own_tensors(blueprint), blueprint.weights, {}, Packing(blueprint))
 
 
 def layout_for_import(settings: Table, origin: str) -> Imported:
     """Raises InputError, by the name of the option, unless we compute exactly this model."""
-    kind = settings.get("model_type")
-    try:
-        if kind not in (*_FAMILIES, _OWN_TYPE):
-            raise InputError(unsupported("model_type", kind, *_FAMILIES, _OWN_TYPE))
-        family = _FAMILIES.get(kind)
-        config = _run_config(family.read(settings)) if family else _own_config(settings)
-        if config.model.vocab_size is None:
-            raise InputError("vocab_size is missing")
-    except InputError as error:
-        raise InputError(f"{origin} cannot be imported:\n  {error}") from error
-    except TypeError as error:
-        raise InputError(f"{origin} holds a value of the wrong type: {error}") from error
-    blueprint = Blueprint(config.model, config.model.vocab_size)
-    tensors = tensors_of(family.tensors, blueprint.weights) if family else _own_tensors(blueprint)
-    return Imported(config, blueprint, tensors)
-
-
-def _own_config(settings: Table) -> Config:
-    if (version := settings.get("format_version")) != _OWN_VERSION:
-        raise InputError(
-            f"{unsupported('format_version', version, _OWN_VERSION)}: upgrade ultrajax"
-        )
-    if not isinstance(settings.get("model"), dict):
-        raise InputError("model must be a table")
-    config = _run_config(dict(_leaves(settings["model"])), settings.get("block_size"))
-    table = getattr(config.model, "summary_memory", None)
-    if table and table.enabled and table.write_trigger_text and not table.write_trigger_token_ids:
-        raise InputError("model.summary_memory.write_trigger_token_ids is missing")
-    return config
+    described = describe(settings, origin)
+    model, family, text = described.config.model, described.family, described.settings
+    assert model.vocab_size is not None
+    blueprint = Blueprint(model, model.vocab_size)
+    if family is None:
+        return Imported(described, blueprint, _own_tensors(blueprint), {})
+    # Layers that draft further tokens have a prefix of their own, or follow the last layer.
+    drafting = r"mtp\."
+    if text.get("num_nextn_predict_layers") or text.get("num_mtp_layers"):
+        drafting += rf"|model\.layers\.{model.n_layer}\."
+    left_out = {"multi-token prediction layers": re.compile(drafting)}
+    if described.is_wrapped:
+        left_out["vision tower"] = re.compile(_VISION)
+    return Imported(
+        described, blueprint, tensors_of(family.rows(model), blueprint.weights), left_out
+    )
 
 
 def _own_tensors(blueprint: Blueprint) -> dict[str, Tensor]:
     named = _DRAGON_TENSORS if blueprint.config.architecture == "dragon" else ()
     tensors = tensors_of(named, blueprint.weights)
-    others = (Row(name, (name,)) for name in _left_out(blueprint, tensors))
+    others = (Row(name, (name,)) for name in _without_tensor(blueprint.weights, tensors))
     return Packing(blueprint).tensors(tensors | tensors_of(others, blueprint.weights))
 
 
-def _left_out(blueprint: Blueprint, tensors: Mapping[str, Tensor]) -> list[str]:
+def _without_tensor(weights: Mapping[str, Weight], tensors: Mapping[str, Tensor]) -> list[str]:
     taken = {part for tensor in tensors.values() for part in tensor.parts}
-    return [name for name in blueprint.weights if name not in taken]
-
-
-def _equivalents(blueprint: Blueprint) -> Iterator[Blueprint]:
-    """The model, and then the model with every bias, for classes that have all or none."""
-    yield blueprint
-    model = blueprint.config
-    if model.architecture == "transformer" and not model.bias:
-        yield Blueprint(model.model_copy(update={"bias": True}), blueprint.vocab_size)
-
-
-def _run_config(model: Table, block_size: int | None = None) -> Config:
-    """A whole config around a model's dotted keys. Nothing is trained with it."""
-    longest = model.get("max_positions") or _IMPORTED_BLOCK_SIZE
-    block_size = block_size or min(longest, _IMPORTED_BLOCK_SIZE)
-    layer = {
-        "dataset": {"type": "dummy"},
-        "training": {"block_size": block_size, "batch_size": 1, "max_iters": 1},
-        "optimizer": {"learning_rate": 1e-4},
-        "generation": {"max_tokens": 256},  # a base model may never end its text
-    }
-    table: Table = {}
-    for key, value in model.items():
-        *parents, last = key.split(".")
-        place = table
-        for parent in parents:
-            place = place.setdefault(parent, {})
-        place[last] = value
-    return from_table(layer | {"model": table}, "The config")
-
-
-def _lost_keys(family: Family, settings: Table, ours: Table, model: ModelConfig) -> list[str]:
-    """The keys that matter to `model` and do not come back from `settings`."""
-    try:
-        back = _spelled_out(_run_config(family.read(settings)).model)
-    except InputError:
-        return ["model.n_embd", "model.n_head", "model.head_dim"]
-    ignored = tuple(f"{key}." for key in (*_INERT_KEYS, *unused_keys(model)))
-    return [
-        f"model.{key}"
-        for key, value in ours.items()
-        if back.get(key) != value and not f"{key}.".startswith(ignored)
-    ]
-
-
-def _spelled_out(model: ModelConfig) -> Table:
-    """Dotted keys, with one spelling for each meaning."""
-    keys = dict(_leaves(model.model_dump(mode="json")))
-    if keys.get("bias"):
-        keys["qkv_bias"] = True
-    if model.architecture != "dragon" and model.layers:
-        layers = (model.layer(index).model_dump() for index in range(model.n_layer))
-        keys["layers"] = [one | {"sliding_window": one["sliding_window"] or 0} for one in layers]
-        keys["sliding_window"] = None
-    if model.architecture == "mamba":
-        keys["mamba.dt_rank"] = model.mamba.dt_rank or math.ceil(model.n_embd / 16)
-    return keys
-
-
-def _leaves(table: Table, prefix: str = "") -> Iterator[tuple[str, object]]:
-    for key, value in table.items():
-        if isinstance(value, dict) and value:
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
+    return [name for name in weights if name not in taken]

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ultrajax.config.dragon import DragonConfig
+from ultrajax.config.huggingface.rows import SAME
 from ultrajax.errors import InputError
-from ultrajax.inference.huggingface.tensors import SAME, Tensor
+from ultrajax.inference.huggingface.tensors import Tensor
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.formats import FORMATS, Format
 from ultrajax.models.low_bit import WEIGHT_NAMES
@@ -29,7 +30,7 @@ class Packing:
                 if form := FORMATS.get(model.quant.formats(target)[1]):
                     self._formats[f"block.{name}"] = form
 
-    def weights(self) -> dict[str, Weight]:
+    def _stored(self) -> dict[str, Weight]:
         """As the files hold them."""
         stored = dict(self._weights)
         for name, form in self._formats.items():
@@ -39,27 +40,30 @@ class Packing:
         return stored
 
     def tensors(self, unpacked: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        weights, tensors = self.weights(), {}
+        weights, tensors = self._stored(), {}
         for name, tensor in unpacked.items():
             part = next(iter(tensor.parts))
             if (form := self._formats.get(part)) is None:
                 tensors[name] = tensor
                 continue
             byte = "int8" if form.per_byte == 1 else "uint8"
-            tensors[f"{name}.codes"] = Tensor({part: weights[part].shape}, None, tensor.form, byte)
-            tensors[f"{name}.scale"] = Tensor({_scale_of(part): (1,)}, None, SAME, "float32")
+            tensors[f"{name}.codes"] = Tensor({part: weights[part].shape}, (), tensor.form, byte)
+            tensors[f"{name}.scale"] = Tensor({_scale_of(part): (1,)}, (), SAME, "float32")
         return tensors
 
-    def packed(self, params: Arrays) -> Arrays:
-        stored = dict(params)
-        for name, form in self._formats.items():
-            codes, scale = _coded(form, params[name])
-            stored[name], stored[_scale_of(name)] = np.asarray(form.pack(codes)), np.ravel(scale)
-        return stored
+    def holds(self, name: str) -> bool:
+        """Whether this is a packed weight, or the scale of one."""
+        return name.removesuffix(".scale") in self._formats
+
+    def packed(self, params: Mapping[str, Any], name: str) -> np.ndarray:
+        weight = name.removesuffix(".scale")
+        form = self._formats[weight]
+        codes, scale = _coded(form, np.asarray(params[weight]))
+        return np.asarray(form.pack(codes)) if name == weight else np.ravel(scale)
 
     def unpacked(self, stored: Arrays) -> Arrays:
         """Float weights that the model rounds to these very codes and scales."""
-        params = {name: stored[name] for name in self._weights}
+        params = {}
         for name, form in self._formats.items():
             packed: Any = stored[name].astype(np.int32)
             codes = np.asarray(form.unpack(packed, self._weights[name].shape[-1]))

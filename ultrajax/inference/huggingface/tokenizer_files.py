@@ -5,14 +5,15 @@ import logging
 from pathlib import Path
 
 from ultrajax.config.generation import GenerationConfig
+from ultrajax.config.huggingface.family import Table
+from ultrajax.config.huggingface.reading import Description, tokenizer_table
 from ultrajax.data.tokenizers import Tokenizer
 from ultrajax.data.tokenizers.base import ROLES
 from ultrajax.data.tokenizers.export import as_hugging_face
-from ultrajax.data.tokenizers.extras import Extras, valid_ids
+from ultrajax.data.tokenizers.extras import Extras
 from ultrajax.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from ultrajax.data.tokenizers.simple import Pretokenized
 from ultrajax.errors import InputError
-from ultrajax.inference.huggingface.family import Table
 from ultrajax.model_files import CONFIG, DEFINITION, GENERATION, SETTINGS, TEMPLATE, ModelFiles
 
 logger = logging.getLogger(__name__)
@@ -21,15 +22,15 @@ logger = logging.getLogger(__name__)
 _THEIR_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": None}
 
 
-def import_tokenizer(source: ModelFiles, vocab_size: int) -> Tokenizer:
+def import_tokenizer(source: ModelFiles, model: Description) -> Tokenizer:
+    table = tokenizer_table(source, model)
+    vocab_size = table["vocab_size"]
     tokenizer: Tokenizer
-    if source.file(DEFINITION) is None:
+    if table["type"] == "pretokenized":
         logger.warning("%s has no %s: the run reads and writes token ids.", source.name, DEFINITION)
-        settings = source.table(CONFIG)
-        ids = (valid_ids(settings.get(f"{role}_token_id"), vocab_size) for role in ROLES)
-        tokenizer = Pretokenized(vocab_size, *(next(iter(some), None) for some in ids))
+        tokenizer = Pretokenized(vocab_size, *(table[f"{role}_id"] for role in ROLES))
     else:
-        tokenizer = HuggingFaceTokenizer.named(source.name)
+        tokenizer = HuggingFaceTokenizer.named(source.name, vocab_size)
     if tokenizer.vocab_size > vocab_size:
         raise InputError(
             f"{source.name}: {DEFINITION} has {tokenizer.vocab_size} ids, but vocab_size in"

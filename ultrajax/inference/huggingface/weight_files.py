@@ -1,9 +1,12 @@
 """Reading and writing safetensors files, whole or in shards. Pickles are never opened."""
 
 import contextlib
+import hashlib
+import itertools
 import json
+import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +15,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from ultrajax.config.huggingface.rows import HEAD
 from ultrajax.errors import InputError, UltrajaxError
-from ultrajax.inference.huggingface.family import HEAD
 from ultrajax.inference.huggingface.tensors import Tensor
 from ultrajax.model_files import ModelFiles
-from ultrajax.models.weights import Weight
+from ultrajax.runs.slices import blocks
+
+logger = logging.getLogger(__name__)
 
 SHARD_BYTES = 5 * 10**9
 
@@ -29,9 +34,9 @@ _MOST_FAULTS_SHOWN = 8
 
 
 def write_weights(
-    folder: Path, tensors: Mapping[str, Tensor], params: Mapping[str, np.ndarray], dtype: str
+    folder: Path, tensors: Mapping[str, Tensor], weight: Callable[[str], Any], dtype: str
 ) -> None:
-    """Converts one shard at a time."""
+    """Holds one shard at a time. `weight` opens one of ours, for `Tensor.take`."""
     kinds = {name: jnp.dtype(tensor.dtype or dtype) for name, tensor in tensors.items()}
     sizes = {name: tensor.size * kinds[name].itemsize for name, tensor in tensors.items()}
     shards: list[list[str]] = [[]]
@@ -45,9 +50,11 @@ def write_weights(
     places: dict[str, str] = {}
     for number, names in enumerate(shards, start=1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else _WHOLE
-        arrays = {
-            name: np.asarray(tensors[name].take(params), kinds[name], order="C") for name in names
-        }
+        arrays = {}
+        for parts, alike in itertools.groupby(names, lambda name: list(tensors[name].parts)):
+            params = {part: weight(part) for part in parts}
+            for name in alike:
+                arrays[name] = np.asarray(tensors[name].take(params), kinds[name], order="C")
         _save(arrays, folder / file)
         places |= dict.fromkeys(names, file)
     if shards[1:]:
@@ -55,37 +62,79 @@ def write_weights(
         (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def read_weights(
-    source: ModelFiles, tensors: Mapping[str, Tensor], weights: Mapping[str, Weight]
-) -> dict[str, np.ndarray]:
-    """float32 parameters in their stored shapes. The files must hold `tensors`, and no others."""
-    places = _places(source)
-    stored = {_usual_name(name, tensors): name for name in places if not _BUFFER.fullmatch(name)}
-    # A model with a tied head may hold the shared matrix under either name, or under both.
-    embedding = next(name for name, tensor in tensors.items() if "embedding" in tensor.parts)
-    tied_head = None if HEAD in tensors else stored.pop(HEAD, None)
-    if tied_head and embedding not in stored:
-        stored[embedding], tied_head = tied_head, None
-    _require_same_names(source, stored, tensors)
+class WeightFiles:
+    """A model's files, which hold `tensors` in their shapes, and no others but the `left_out`."""
 
-    def read(stored_name: str, tensor: Tensor) -> np.ndarray:
-        path = source.file(places[stored_name])
-        if path is None:
-            raise InputError(f"{source.name} lacks {places[stored_name]}, which {_INDEX} names.")
-        return _read_tensor(path, stored_name, tensor)
+    def __init__(
+        self,
+        source: ModelFiles,
+        tensors: Mapping[str, Tensor],
+        left_out: Mapping[str, re.Pattern[str]],
+    ) -> None:
+        """Fetches every shard that is needed, and reads only their headers."""
+        self._source, self._tensors = source, tensors
+        places = {
+            name: file for name, file in _places(source).items() if not _BUFFER.fullmatch(name)
+        }
+        for part, pattern in left_out.items():
+            if names := set(filter(pattern.match, places)):
+                logger.info("Only the text model is taken from %s, not its %s.", source.name, part)
+                places = {name: file for name, file in places.items() if name not in names}
+        stored = {_usual_name(name, tensors): name for name in places}
+        # A model with a tied head may hold the shared matrix under either name, or under both.
+        embedding = next(name for name, tensor in tensors.items() if "embedding" in tensor.parts)
+        tied_head = None if HEAD in tensors else stored.pop(HEAD, None)
+        if tied_head and embedding not in stored:
+            stored[embedding], tied_head = tied_head, None
+        _require_same_names(source, stored, tensors)
 
-    params: dict[str, np.ndarray] = {}
-    for name, tensor in tensors.items():
-        values = read(stored[name], tensor)
-        for part in tensor.parts.keys() - params.keys():
-            params[part] = np.zeros(weights[part].stored_shape, np.float32)
-        tensor.put(values, params)
-        if name == embedding and tied_head and not np.array_equal(read(tied_head, tensor), values):
+        wanted = {stored[name]: tensor for name, tensor in tensors.items()}
+        wanted |= {tied_head: tensors[embedding]} if tied_head else {}
+        self._stored, self._paths, self._types = stored, {}, {}
+        for shard, names_in_it in itertools.groupby(
+            sorted(wanted, key=places.__getitem__), places.__getitem__
+        ):
+            if (path := source.file(shard)) is None:
+                raise InputError(f"{source.name} lacks {shard}, which {_INDEX} names.")
+            with _opened(path) as file:
+                for name in names_in_it:
+                    self._paths[name] = path
+                    self._types[name] = _checked_type(
+                        path, name, file.get_slice(name), wanted[name]
+                    )
+        if tied_head and self._digest(tied_head) != self._digest(stored[embedding]):
             raise InputError(
                 f"{source.name}: tie_word_embeddings is true in config.json, but {HEAD} differs"
                 f" from {embedding}. Set it to false."
             )
-    return params
+
+    def in_bfloat16(self) -> set[str]:
+        """Those of our weights whose tensors all have that type."""
+        every, others = set(), set()
+        for name, tensor in self._tensors.items():
+            every |= tensor.parts.keys()
+            if self._types[self._stored[name]] != "BF16":
+                others |= tensor.parts.keys()
+        return every - others
+
+    def read(self, name: str) -> dict[str, np.ndarray]:
+        """What each of a tensor's parts holds at its index."""
+        values = self._values(self._stored[name])
+        if not all(np.isfinite(values[rows]).all() for rows in blocks(values.shape)):
+            raise InputError(f"{self._source.name} has weights that are not finite: {name}.")
+        # A form may add to a vector, which 16 bits would round.
+        return self._tensors[name].split(values.astype(np.float32) if values.ndim == 1 else values)
+
+    def _values(self, stored_name: str) -> np.ndarray:
+        with _opened(self._paths[stored_name]) as file:
+            return file.get_tensor(stored_name)
+
+    def _digest(self, stored_name: str) -> bytes:
+        """Lets two tensors be compared without holding both."""
+        values, digest = self._values(stored_name), hashlib.sha256()
+        for rows in blocks(values.shape):
+            digest.update(values[rows].astype(np.float32).tobytes())
+        return digest.digest()
 
 
 def _places(source: ModelFiles) -> dict[str, str]:
@@ -111,8 +160,13 @@ def _places(source: ModelFiles) -> dict[str, str]:
 
 
 def _usual_name(name: str, tensors: Mapping[str, Tensor]) -> str:
-    """Undoes older spellings: GPT-2's lacks its prefix, and Mamba's embedding its plural."""
-    spellings = (name, f"transformer.{name}", name.replace(".embedding.", ".embeddings."))
+    """Undoes other spellings: GPT-2's lacks its prefix, and Mamba's embedding its plural.
+
+    Beside a vision tower, the text model's names have a further part.
+    """
+    name = name.replace("language_model.", "", 1)
+    inner = re.sub(r"^model\.", "backbone.", name).replace(".embedding.", ".embeddings.")
+    spellings = (name, f"transformer.{name}", inner)
     return next((spelling for spelling in spellings if spelling in tensors), name)
 
 
@@ -128,23 +182,19 @@ def _require_same_names(
         raise InputError("\n  ".join([heading, *faults]))
 
 
-def _read_tensor(path: Path, name: str, tensor: Tensor) -> np.ndarray:
-    shape, types = tensor.shape, _BYTES.get(tensor.dtype or "", _FLOATS)
-    with _opened(path) as file:
-        entry = file.get_slice(name)
-        if entry.get_dtype() not in types:
-            raise InputError(
-                f"{path}: {name} has type {entry.get_dtype()}; only {', '.join(types)} are read."
-            )
-        if (found := tuple(entry.get_shape())) != shape:
-            raise InputError(f"{path}: {name} has shape {found}, but config.json implies {shape}.")
-        return file.get_tensor(name)
+def _checked_type(path: Path, name: str, entry: Any, tensor: Tensor) -> str:
+    kind, types = str(entry.get_dtype()), _BYTES.get(tensor.dtype or "", _FLOATS)
+    if kind not in types:
+        raise InputError(f"{path}: {name} has type {kind}; only {', '.join(types)} are read.")
+    if (found := tuple(entry.get_shape())) != (shape := tensor.shape):
+        raise InputError(f"{path}: {name} has shape {found}, but config.json implies {shape}.")
+    return kind
 
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
-        with safetensors.safe_open(path, framework="numpy") as file:
+        with safetensors.safe_open(path, framework="numpy", backend="pread") as file:
             yield file
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot read {path} as safetensors: {error}") from error

@@ -2,10 +2,10 @@
 
 import math
 
+from ultrajax.config.huggingface.family import Family, Key, Rule, Table, unsupported
+from ultrajax.config.huggingface.rows import CONVOLUTION, HEAD, Row, linear, norm, under
 from ultrajax.config.mamba_mixer import MAMBA1, MAMBA2
 from ultrajax.errors import InputError
-from ultrajax.inference.huggingface.family import HEAD, Family, Key, Rule, Table, unsupported
-from ultrajax.inference.huggingface.tensors import CONVOLUTION, Row, linear, norm, under
 
 _NO_LIMIT = ([0, math.inf], [0, {"__float__": "Infinity"}])  # as transformers 4 and 5 write it
 
@@ -35,35 +35,32 @@ def _write_heads(ours: Table) -> Table:
     }
 
 
-def with_one_epsilon(ours: Table) -> tuple[Table, dict[str, float]]:
-    """The same function as a Mamba-2 whose norms share an epsilon, and factors for its weights.
-
-    transformers has one epsilon where we have two. An RMS norm is unchanged if its input grows by
-    c and its epsilon by c², so scaling the residual stream moves the outer one to the inner one.
-    """
-    inner = ours["mamba.norm_eps"]
-    factor = math.sqrt(inner / ours["norm_eps"])
-    factors = {"embedding": factor, "blocks.mamba.mixer.output.kernel": factor}
-    if ours["tie_word_embeddings"]:
-        factors["final_norm.gain"] = 1 / factor
-    return ours | {"norm_eps": inner}, factors
-
-
 def _tensors(*mixer: Row) -> list[Row]:
-    shared = (
-        Row("A_log", ("log_decay_rate",)),
-        Row("D", ("skip",)),
-        *linear("out_proj", "output"),
-    )
     return [
         Row("backbone.embeddings.weight", ("embedding",)),
         *norm("backbone.layers.{}.norm", "blocks.mamba.norm"),
-        *under("backbone.layers.{}.mixer.", "blocks.mamba.mixer.", *mixer, *shared),
+        *under("backbone.layers.{}.mixer.", "blocks.mamba.mixer.", *mixer),
         *norm("backbone.norm_f", "final_norm"),
         Row(HEAD, ("output",)),
     ]
 
 
+# Of a hybrid's layers, under the names of transformers 4 and 5.
+MIXERS = dict.fromkeys(("mamba", "linear_attention"), "mamba")
+MIXERS |= dict.fromkeys(("attention", "full_attention"), "attention")
+NO_STEP_LIMIT = Rule(_require_no_step_limit)
+_SHARED_ROWS = (
+    Row("A_log", ("log_decay_rate",)),
+    Row("D", ("skip",)),
+    *linear("out_proj", "output"),
+)
+MAMBA2_ROWS = (
+    *linear("in_proj", "gate", "value", "write", "read", "step"),
+    *linear("conv1d", "value_conv", "write_conv", "read_conv", form=CONVOLUTION),
+    Row("dt_bias", ("step_bias",)),
+    Row("norm.weight", ("norm_gain",)),
+    *_SHARED_ROWS,
+)
 _KEYS = (
     Key("layer_norm_epsilon", "norm_eps", 1e-5),
     Key("expand", "mamba.expand", 2),
@@ -92,6 +89,7 @@ MAMBA = Family(
         *linear("x_proj", "step_down", "write", "read"),
         *linear("dt_proj", "step"),
         Row("dt_proj.bias", ("step_bias",)),
+        *_SHARED_ROWS,
     ),
 )
 
@@ -112,10 +110,5 @@ MAMBA_2 = Family(
     implied={"architecture": "mamba", "sequence_kernel": MAMBA2},
     required=_REQUIRED,
     rules=(Rule(_require_no_step_limit, _write_heads),),
-    tensors=_tensors(
-        *linear("in_proj", "gate", "value", "write", "read", "step"),
-        *linear("conv1d", "value_conv", "write_conv", "read_conv", form=CONVOLUTION),
-        Row("dt_bias", ("step_bias",)),
-        Row("norm.weight", ("norm_gain",)),
-    ),
+    tensors=_tensors(*MAMBA2_ROWS),
 )

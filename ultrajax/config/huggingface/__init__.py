@@ -1,0 +1,1 @@
+"""Hugging Face's model classes as tables: their config's keys, and their tensors' names."""
