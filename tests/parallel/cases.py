@@ -9,6 +9,7 @@ from tests.support import assert_trees_close, random_batch, tiny_program
 
 ROWS = 12
 STEPS = 3
+ROUNDING = 2e-5  # float32's, over a whole pass, as a share of a leaf's largest entry
 # Rows that are wholly masked, partly masked and whole fall on different devices and slices.
 BATCH = random_batch(ROWS, real=[8, 0, 3, 5, 8, 8, 0, 0, 0, 1, 7, 8])
 
@@ -82,8 +83,7 @@ def trained(program, batch=BATCH, start=None):
     if start is None:
         state = program.init_state()
     else:
-        shapes = program.state_shapes()
-        state = jax.tree.map(lambda a, like: jax.device_put(a.copy(), like.sharding), start, shapes)
+        state = jax.tree.map(_placed, start, program.state_shapes())
     step, lines = program.compile_step(), []
     for index in range(STEPS):
         state, metrics = step(state, program.place(batch))
@@ -92,7 +92,14 @@ def trained(program, batch=BATCH, start=None):
             assert lines[0]["grad_norm"] > 0.1, "the clipping must act"
             factor = lines[0]["grad_norm"] / 0.1 / (1 - program.config.optimizer.beta1)
             grads = {k: np.array(mu) * factor for k, mu in state.optimizer["adam"].mu.items()}
-    return {"lines": lines, "grads": grads, "params": jax.device_get(state.params)}, state
+    grads, params = map(program.partitioner.trimmed, (grads, jax.device_get(state.params)))
+    return {"lines": lines, "grads": grads, "params": params}, state
+
+
+def _placed(array, like):
+    whole = np.zeros(like.shape, like.dtype)
+    whole[tuple(map(slice, array.shape))] = array
+    return jax.device_put(whole, like.sharding)
 
 
 @functools.cache
@@ -121,7 +128,7 @@ def shaken_state(program):
         center = {"gain": 1, "bias": -2 * name.endswith("step_bias")}.get(weight.role, 0)
         values = center + 0.3 * rng.standard_normal(weight.shape)
         state.params[name][tuple(map(slice, weight.shape))] = values
-    return jax.tree.map(lambda array, like: jax.device_put(array, like.sharding), state, shapes)
+    return jax.tree.map(_placed, state, shapes)
 
 
 def gradients(program, batch):

@@ -8,6 +8,7 @@ import pytest
 from tests.parallel.cases import (
     MODELS,
     RECOMPUTE,
+    ROUNDING,
     SCAN,
     assert_same_leaves,
     gradients,
@@ -17,7 +18,6 @@ from tests.parallel.cases import (
 from tests.support import random_batch, tiny_program
 
 ROWS, LENGTH = 4, 24
-ROUNDING = 2e-5  # of a leaf's largest entry
 # Devices' edges are at multiples of 3. Documents start on them, beside them, and not at all.
 STARTS = [[0, 6, 12], [0, 5, 7, 11, 13], [0], [0, 1, 17, 23]]
 BATCH = random_batch(ROWS, LENGTH, real=[24, 19, 24, 5])._replace(

@@ -1,24 +1,28 @@
-"""Every layout gives the gradients, clipping norm and weights of one device."""
+"""Every layout gives one device's gradients, leaf by leaf, and its clipping norm and weights."""
 
+import functools
 import itertools
 
 import pytest
-from jax.flatten_util import ravel_pytree
 
 from tests.parallel.cases import (
     ALIGNED,
+    BATCH,
     KEEP,
     MODELS,
     OFFLOAD,
     RECOMPUTE,
+    ROUNDING,
     SCAN,
+    assert_same_leaves,
     assert_same_training,
+    gradients,
     layout,
     on_one_device,
     program_of,
     trained,
 )
-from tests.support import assert_trees_close
+from tests.support import assert_trees_close, random_batch
 
 GPIPE = {"schedule": "gpipe"}
 VIRTUAL = {"virtual_stages_per_rank": 2}
@@ -30,6 +34,9 @@ SINGLE = {"parallel.mode": "single"}
 PAIRWISE = {
     "transformer-ddp-1f1b-virtual": layout(2, stages=2, **VIRTUAL) | UNROLLED,
     "transformer-fsdp-gpipe": layout(4, fsdp=True, stages=2, microbatches=3, **GPIPE),
+    "transformer-fsdp-padded": layout(3, 2, fsdp=True),
+    "transformer-fsdp-padded-1f1b": layout(3, fsdp=True, stages=2) | OFFLOAD,
+    "transformer-fsdp-groups": layout(4, 2, fsdp=True) | {"parallel.fsdp.group_size": 4},
     "transformer-tensor-plain": layout(1, 4),
     "transformer-hybrid-plain": layout(2, 4, fsdp=True, parts=2),
     "mamba-ddp-plain": layout(4),
@@ -43,6 +50,7 @@ PAIRWISE = {
     "dragon-tensor-1f1b": layout(1, 4, stages=2),
     "dragon-hybrid-gpipe-aligned": layout(2, 2, fsdp=True, stages=2, **GPIPE) | ALIGNED,
 }
+QUICK = ("transformer-fsdp-gpipe", "transformer-fsdp-padded", "dragon-hybrid-gpipe-aligned")
 
 MODES = {
     "single": {},
@@ -60,13 +68,21 @@ SCHEDULES = {
 }
 
 
+@functools.cache
+def reference(model):
+    return gradients(program_of(model, layout() | SCAN), BATCH)
+
+
 def check(model, overrides):
-    assert_same_training(trained(program_of(model, overrides))[0], on_one_device(model)[1])
+    assert_same_leaves(gradients(program_of(model, overrides), BATCH), reference(model), ROUNDING)
 
 
-@pytest.mark.parametrize("case", PAIRWISE)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[pytest.mark.slow] * (case not in QUICK)) for case in PAIRWISE],
+)
 def test_pairs_of_options(case):
-    """A scan and a shared first state compile faster. The slow cases take neither short cut."""
+    """Whole steps. A scan and a shared first state compile faster."""
     model = case.partition("-")[0]
     start, expected = on_one_device(model)
     actual, _ = trained(program_of(model, SCAN | PAIRWISE[case]), start=start)
@@ -91,6 +107,17 @@ def test_longer_pipelines(model, stages):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("devices", [3, 6, 7])
+def test_fsdp_on_devices_that_do_not_divide_the_width(model, devices):
+    keys = {"training.rows_per_step": 42, "training.batch_size": 42}
+    batch = random_batch(42)
+    spread = {"parallel.data.size": devices, "parallel.fsdp.enabled": True}
+    actual, expected = (gradients(program_of(model, keys | one), batch) for one in (spread, {}))
+    assert_same_leaves(actual, expected, ROUNDING)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.05), ("f16", 0.01)])
 def test_weights_that_travel_in_16_bits_give_nearly_the_same_gradients(precision, tolerance):
     keys = layout(2, fsdp=True, stages=2) | {"parallel.fsdp.mixed_precision": precision}
@@ -98,5 +125,4 @@ def test_weights_that_travel_in_16_bits_give_nearly_the_same_gradients(precision
     actual, _ = trained(program_of("transformer", keys), start=start)
     assert actual["lines"] != expected["lines"]
     assert_trees_close(actual["lines"], expected["lines"], tolerance)
-    gradients = (ravel_pytree(result["grads"])[0] for result in (actual, expected))
-    assert_trees_close(*gradients, tolerance)
+    assert_same_leaves(actual["grads"], expected["grads"], tolerance)

@@ -46,6 +46,36 @@ def test_each_device_holds_only_its_share_of_weights_and_moments(model, keys, pa
             assert math.prod(leaf.sharding.shard_shape(leaf.shape)) * parts == leaf.size
 
 
+@pytest.mark.parametrize(("devices", "group", "share"), [(7, None, 74), (6, 3, 171), (8, 4, 128)])
+def test_fsdp_shards_any_width_and_gathers_only_within_a_group(devices, group, share):
+    keys = {"parallel.data.size": devices, "parallel.fsdp": {"enabled": True, "group_size": group}}
+    program = program_of("dragon", keys | {"model.n_embd": 512, "model.n_layer": 1})
+    table = program.state_shapes().optimizer["adam"].mu["embedding"]
+    assert table.sharding.shard_shape(table.shape) == (128, share)
+    columns = table.sharding.devices_indices_map(table.shape)
+    firsts = [columns[device][1].start for device in jax.devices()[:devices]]
+    assert firsts == [share * (index % (group or devices)) for index in range(devices)]
+
+
+@pytest.mark.slow
+def test_padding_moves_nothing_between_devices():
+    def collectives(width):
+        keys = layout(3, fsdp=True) | SCAN | {"model.n_embd": width, "model.head_dim": 4}
+        text = program_of("transformer", keys).compile_step().as_text()
+        return sorted(re.findall(r" (all-gather|all-to-all|collective-permute)\(", text))
+
+    assert collectives(16) == collectives(18)
+
+
+@pytest.mark.parametrize("model", slow("mamba", "mamba3", "hybrid", "dragon", "gated_delta"))
+def test_what_a_recurrence_sends_does_not_grow_with_the_row(model):
+    keys = layout(context=4) | SCAN | {"training.isolate_documents": True, "model.n_layer": 1}
+    keys |= {"model.attention_layers": []} if model == "hybrid" else {}
+    keys |= {"model.layers": [{"mixer": model}]} if model == "gated_delta" else {}
+    short, long = (traffic(program_of(model, keys | {"training.block_size": n})) for n in (64, 512))
+    assert short == long
+
+
 def test_offloaded_moments_rest_in_host_memory():
     state = program_of("dragon", layout(2, fsdp=True) | OFFLOAD).state_shapes()
     assert {leaf.sharding.memory_kind for leaf in state.optimizer["adam"].mu.values()} == {

@@ -15,7 +15,7 @@ from tests.support import (
     text_layer,
     tiny_config,
 )
-from ultrajax import train
+from ultrajax import load_run, train
 from ultrajax.runs.launch import find_checkpoint
 
 PIPELINED = layout(2, 2, fsdp=True, stages=2)
@@ -38,18 +38,55 @@ def test_a_run_moves_between_meshes_and_ends_as_on_one_device(tmp_path):
     folder = run(tmp_path, "moved", first).run_dir
     assert json.loads((folder / "run.json").read_text())["layout"]["stages"] == 2
 
+    # Six devices pad the width of 16 to 18, which a checkpoint does not show.
+    run(tmp_path, "moved", layout(3, context=2, fsdp=True) | {"training.stop_at_step": 3})
+    assert saved_arrays(folder)["params/embedding"].shape == (128, 16)
+
     # No size is set, so the run's 12 rows are shared between 6 of the 8 devices.
     with jax.default_device(None):
-        run(tmp_path, "moved", {"training.batch_size": 6, "training.stop_at_step": 4})
+        run(tmp_path, "moved", {"training.batch_size": 4, "training.stop_at_step": 4})
     assert json.loads((folder / "run.json").read_text())["layout"]["replicas"] == 6
     assert find_checkpoint(folder).meta["batch_size"] == 2
 
-    last = layout(2, fsdp=True) | {"parallel.fsdp.cpu_offload": True}
+    last = layout(6, fsdp=True) | {"parallel.fsdp.cpu_offload": True, "parallel.fsdp.group_size": 3}
     result = run(tmp_path, "moved", last | {"generation.prompt": "to", "generation.top_k": 1})
     assert logged(folder, "loss") == pytest.approx(logged(expected.run_dir, "loss"), rel=1e-5)
     assert result.val_loss == pytest.approx(expected.val_loss, rel=1e-5)
     assert result.sample == expected.sample
     assert_trees_close(saved_arrays(folder), saved_arrays(expected.run_dir), 1e-4)
+
+
+@pytest.mark.slow
+def test_fsdp_with_muon_resumes_on_seven_devices_and_then_on_three(tmp_path):
+    """Seven pad the width to 21, so that one shard lies wholly past the 18 that three take."""
+    keys = {
+        "training.rows_per_step": 21,
+        "training.batch_size": 21,
+        "optimizer.name": "muon_hybrid_exp",
+        "optimizer.muon.enabled": True,
+    }
+    expected = run(tmp_path, "one", keys).run_dir
+    for devices, step in ((3, 2), (7, 4), (3, 6)):
+        spread = {"parallel.data.size": devices, "parallel.fsdp.enabled": True}
+        folder = run(tmp_path, "moved", keys | spread | {"training.stop_at_step": step}).run_dir
+    assert_trees_close(saved_arrays(folder), saved_arrays(expected), 1e-4)
+    texts = [load_run(one).generate("to", max_tokens=8, top_k=1) for one in (folder, expected)]
+    assert texts[0] == texts[1]
+
+
+@pytest.mark.slow
+def test_adapters_on_four_bit_weights_train_and_sample_on_three_devices(tmp_path):
+    """Three pad the 8 bytes of a row of codes, whose two halves hold different columns."""
+    keys = {
+        "training.init_checkpoint_path": str(run(tmp_path, "base", layout()).run_dir),
+        "model.lora": {"rank": 2, "base_bits": 4},
+        "generation.prompt": "to",
+        "generation.top_k": 1,
+    }
+    one = run(tmp_path, "one", keys | layout())
+    three = run(tmp_path, "three", keys | layout(3, fsdp=True))
+    assert logged(three.run_dir, "loss") == pytest.approx(logged(one.run_dir, "loss"), rel=1e-5)
+    assert three.sample == one.sample
 
 
 def test_validation_of_any_number_of_rows_is_that_of_one_device():

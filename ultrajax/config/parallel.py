@@ -13,7 +13,7 @@ from ultrajax.config.parallel_sizes import (
     divisors,
     implied_mode,
     row_lengths,
-    size_faults,
+    tensor_faults,
     working_layout,
 )
 from ultrajax.config.pipeline import PipelineConfig
@@ -239,8 +239,7 @@ class ParallelConfig(Section):
 
     def _size_faults(self, model: ModelConfig, training: TrainingConfig) -> Iterator[str]:
         sizes, partition = self._least_sizes, self.tensor.partition
-        shards = sizes.devices // sizes.tensor
-        yield from size_faults(model, shards, sizes.tensor, partition, self.fsdp.enabled)
+        yield from tensor_faults(model, sizes.tensor, partition)
         for key, length in row_lengths(training).items():
             if length % sizes.context:
                 yield f"parallel.context.size = {sizes.context} must divide {key} = {length}"

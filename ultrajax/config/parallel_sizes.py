@@ -86,17 +86,10 @@ def _dragon_split(model: DragonConfig, parts: int, partition: str) -> Split:
     return Split("neurons", size, origin)
 
 
-def size_faults(
-    model: ModelConfig, data: int, tensor: int, partition: str, fsdp: bool
-) -> Iterator[str]:
+def tensor_faults(model: ModelConfig, tensor: int, partition: str) -> Iterator[str]:
     for split in tensor_splits(model, tensor, partition):
         if split.size % tensor:
             yield f"parallel.tensor.size = {tensor} must divide {split.origin}"
-    if fsdp and model.n_embd % data:
-        yield (
-            f"parallel.data.size = {data} must divide model.n_embd = {model.n_embd}, "
-            "along which parallel.fsdp.enabled shards the weights"
-        )
 
 
 def row_lengths(training: TrainingConfig) -> dict[str, int]:
@@ -144,11 +137,7 @@ def working_layout(
         for used in range(room // (context * expert), 0, -1)
         for parts in sorted(divisors(used), key=lambda parts: abs(math.log(parts / asked.tensor)))
     )
-    working = (
-        one
-        for one in options
-        if not any(size_faults(model, one.devices // one.tensor, one.tensor, partition, fsdp))
-    )
+    working = (one for one in options if not any(tensor_faults(model, one.tensor, partition)))
     sizes = next(working, Sizes())
     world = sizes.devices * stages if room else 1
     shards = fsdp and sizes.devices > sizes.tensor

@@ -74,12 +74,12 @@ class Decoder:
         partitioner, dtype = self.forward.partitioner, self.forward.mode.dtype
         weights = self.blueprint.weights
         params = {k: v.astype(dtype) if weights[k].is_castable else v for k, v in params.items()}
-        params = self.blueprint.folded(params)
+        params = self.blueprint.folded(partitioner.trimmed(params))
         if partitioner.mesh.size == 1:
             return params
         # A pipeline holds its weights by layer.
         shardings = jax.tree.map(partitioner.sharding, partitioner.specs)
-        return jax.lax.with_sharding_constraint(params, shardings)
+        return jax.lax.with_sharding_constraint(partitioner.padded(params), shardings)
 
     def empty(self, rows: int, capacity: int) -> Any:
         """A cache in which each row can read `capacity` tokens."""

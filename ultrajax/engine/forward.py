@@ -69,7 +69,9 @@ class Forward:
         def on_device(params: Params, *args: Any) -> Any:
             return function(self.bind(params), *args)
 
-        return self.partitioner.shard_map(on_device, (self.partitioner.specs, *in_specs), out_specs)
+        partitioner = self.partitioner
+        run = partitioner.shard_map(on_device, (partitioner.specs, *in_specs), out_specs)
+        return lambda params, *args: run(partitioner.padded(params), *args)
 
     # The methods below run on one device: inside `sharded`, or the partitioner's `shard_map`.
 

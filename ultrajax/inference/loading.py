@@ -5,13 +5,14 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from ultrajax.config.parallel_sizes import size_faults
+from ultrajax.config.parallel_sizes import tensor_faults
 from ultrajax.engine.decode import tree_bytes
 from ultrajax.errors import InputError
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.weights import Params
 from ultrajax.parallel.layout import Layout
 from ultrajax.parallel.mesh import Device, build_mesh
+from ultrajax.parallel.padding import placed_like
 from ultrajax.parallel.sharding import Partitioner
 from ultrajax.runs.checkpoints import restore, stored_shapes
 from ultrajax.runs.layout import AVERAGE
@@ -81,7 +82,7 @@ def param_shapes(partitioner: Partitioner, dtype: jnp.dtype) -> dict[str, jax.Sh
     like, specs = _shapes(partitioner.blueprint, dtype), partitioner.specs
     if partitioner.mesh.size == 1:
         return like
-    return {k: v.update(sharding=partitioner.sharding(specs[k])) for k, v in like.items()}
+    return {k: placed_like(v, partitioner.sharding(specs[k])) for k, v in like.items()}
 
 
 def _shapes(blueprint: Blueprint, dtype: jnp.dtype) -> dict[str, jax.ShapeDtypeStruct]:
@@ -105,6 +106,7 @@ def _layout(blueprint: Blueprint, devices: int) -> Layout | None:
     """The widest tensor split, which moves no weight. The other devices shard as in FSDP."""
     for tensor in (parts for parts in range(devices, 0, -1) if devices % parts == 0):
         replicas = devices // tensor
-        if not any(size_faults(blueprint.config, replicas, tensor, "contiguous", replicas > 1)):
+        is_even = blueprint.config.n_embd % replicas == 0  # a loaded model's weights are unpadded
+        if is_even and not any(tensor_faults(blueprint.config, tensor, "contiguous")):
             return Layout(1, replicas, tensor, replicas > 1)
     return None

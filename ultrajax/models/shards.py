@@ -19,11 +19,14 @@ class Shard:
 
     part: jax.Array
     axis: int = dataclasses.field(metadata={"static": True})  # counted from the end
+    size: int = dataclasses.field(metadata={"static": True})  # of that axis, without padding
     mesh_axes: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
 
     def whole(self) -> jax.Array:
-        return _gather(widened(self.part), self.axis % self.part.ndim, self.mesh_axes, self.dtype)
+        axis = self.axis % self.part.ndim
+        padded = _gather(widened(self.part), axis, self.mesh_axes, self.dtype)
+        return jax.lax.slice_in_dim(padded, 0, self.size, axis=axis)
 
 
 def has_shards(tree: Any) -> bool:

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterator
 
 from ultrajax.config import Config
-from ultrajax.config.parallel_sizes import size_faults
 from ultrajax.errors import InputError
 
 
@@ -71,14 +70,7 @@ def layout_for(config: Config, available: int) -> Layout:
     stages, tensor, fsdp = parallel.pipeline.stages, parallel.tensor.size, parallel.fsdp.enabled
     context, experts, data = parallel.context.size, parallel.expert.size, parallel.data.size
     if parallel.mode == "auto":
-        devices = parallel.world_size or available
-        data = devices // (stages * experts * context * tensor)
-        shards = data * experts * context
-        for fault in size_faults(config.model, shards, tensor, parallel.tensor.partition, fsdp):
-            raise InputError(
-                f'parallel.mode = "auto" makes {data} replicas, but {fault}; '
-                f"{parallel.advice(config.model, config.training, devices)}"
-            )
+        data = (parallel.world_size or available) // (stages * experts * context * tensor)
         for fault in parallel.group_faults(data):
             raise InputError(f'parallel.mode = "auto" makes {data} replicas, but {fault}')
     group = parallel.fsdp.group_size and parallel.fsdp.group_size // (context * tensor)

@@ -21,6 +21,7 @@ from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.context import Carry
 from ultrajax.models.shards import Shard
 from ultrajax.models.weights import Params, Weight
+from ultrajax.parallel import padding
 from ultrajax.parallel.mesh import (
     AXES,
     CONTEXT_AXIS,
@@ -90,6 +91,15 @@ class Partitioner:
     def sharding(self, spec: P) -> NamedSharding:
         return NamedSharding(self.mesh, spec)
 
+    def padded(self, params: Params) -> Params:
+        """In the shapes that `specs` shard evenly. They may have those already."""
+        return {k: padding.padded(v, self.sharding(self.specs[k])) for k, v in params.items()}
+
+    def trimmed(self, params: Params) -> Params:
+        """Undoes `padded`."""
+        weights = self.blueprint.weights
+        return {k: padding.trimmed(v, weights[k].stored_like) for k, v in params.items()}
+
     def put_rows(self, tree: Any, rows: int, first: int = 0) -> Any:
         """Arrays of `rows` rows, from host arrays that begin at row `first` and cover our part."""
 
@@ -149,7 +159,7 @@ class Partitioner:
             if mesh_axes:
                 axis = weight.axes.index("embed") - len(weight.axes)
                 sent = params[name].dtype if weight.exact else dtype
-                shard = Shard(params[name], axis, mesh_axes, sent)
+                shard = Shard(params[name], axis, weight.stored_shape[axis], mesh_axes, sent)
                 # In float32, so that the gradients of a weight's several uses add up in it.
                 wide = sent if weight.frozen else jnp.float32
                 leaves[name] = shard if weight.layers else shard.whole().astype(wide)
@@ -213,7 +223,7 @@ class Partitioner:
             spec[axis] = tuple(mesh_axes) or None
         # The config has checked the sizes of the built-in layers, but knows nothing of a plug-in's.
         for size, logical, sharded in zip(weight.stored_shape, weight.axes, spec, strict=True):
-            if size % (parts := self._devices(sharded)):
+            if logical != "embed" and size % (parts := self._devices(sharded)):
                 raise InputError(
                     f'{parts} devices cannot share the axis "{logical}" of {name}, of size {size}.'
                 )

@@ -74,7 +74,11 @@ def require_openable(folder: epath.Path, arrays: Mapping[str, Mapping[str, Any]]
     import orbax.checkpoint as ocp
     import tensorstore
 
-    shapes = {name: tuple(entry["shape"]) for name, entry in arrays.items() if all(entry["shape"])}
+    shapes = {
+        name: tuple(entry.get("padded_shape", entry["shape"]))
+        for name, entry in arrays.items()
+        if all(entry["shape"])
+    }
     with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
         found = handler.metadata(folder).tree
     for name, shape in shapes.items():

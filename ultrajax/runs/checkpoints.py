@@ -83,19 +83,18 @@ class Checkpoints:
         meta: Mapping[str, Any],
         val_loss: float | None = None,
         epoch: int | None = None,
+        unpadded: Mapping[str, jax.ShapeDtypeStruct] | None = None,
     ) -> None:
         """Returns once the arrays are in host memory; the caller may then donate them.
 
         A step has one state, so saving it again replaces only `meta`, `val_loss` and `epoch`.
+        `unpadded` has the arrays' shapes without the zeros that make their shards even.
         """
         self.wait()
         loss = float(val_loss) if val_loss is not None and math.isfinite(val_loss) else None
         # The round trip detaches `meta` from the caller, and refuses now what JSON cannot hold.
         record = json.loads(json.dumps({**meta, "epoch": epoch, "val_loss": loss}))
-        shapes = {
-            name: {"shape": list(array.shape), "dtype": array.dtype.name}
-            for name, array in arrays.items()
-        }
+        shapes = {name: _entry(array, (unpadded or arrays)[name]) for name, array in arrays.items()}
         path = self._folder / str(step)
         try:
             self._confirm_lock()
@@ -111,12 +110,16 @@ class Checkpoints:
         manifest = Manifest(int(step), record, shapes, files={})
         self._pending = self._thread.submit(self._finish, path, folder, manifest)
 
-    def save_frozen(self, arrays: Mapping[str, jax.Array]) -> None:
+    def save_frozen(
+        self,
+        arrays: Mapping[str, jax.Array],
+        unpadded: Mapping[str, jax.ShapeDtypeStruct] | None = None,
+    ) -> None:
         """Once, before the run's first checkpoint. Returns when they are durable."""
         folder = self._folder.parent / layout.FROZEN
         own = Checkpoints(folder, 1, self._process_group, self._confirm_lock)
         with contextlib.closing(own):
-            own.save(0, arrays, meta={})
+            own.save(0, arrays, meta={}, unpadded=unpadded)
 
     def check(self) -> None:
         """Raises UltrajaxError if the background save has failed. Never blocks."""
@@ -190,6 +193,11 @@ class Checkpoints:
         return failure
 
 
+def _entry(array: jax.Array, unpadded: Any) -> dict[str, Any]:
+    entry = {"shape": list(unpadded.shape), "dtype": array.dtype.name}
+    return entry if array.shape == unpadded.shape else entry | {"padded_shape": list(array.shape)}
+
+
 def stored_shapes(ref: CheckpointRef) -> dict[str, jax.ShapeDtypeStruct]:
     """Of its arrays, and of the run's frozen weights."""
     return {name: like for part in _parts(ref) for name, like in _own_shapes(part).items()}
@@ -218,12 +226,14 @@ def restore(
     """Reads the arrays named in `like`, in its dtypes and onto its shardings.
 
     A name in `optional` that the checkpoint lacks is left out of the result. `on_host` gives
-    whole NumPy arrays.
+    whole NumPy arrays. A shape in `like` may be padded for its sharding.
     """
     import jax
     import jax.numpy as jnp
     import numpy as np
     import orbax.checkpoint as ocp
+
+    from ultrajax.parallel.padding import trimmed
 
     stored = stored_shapes(ref)
     wanted = {name: want for name, want in like.items() if name in stored or name not in optional}
@@ -237,6 +247,7 @@ def restore(
             sharding=want.sharding or default,
             global_shape=want.shape,
             dtype=want.dtype,
+            strict=False,  # the two layouts may pad differently
         )
         for name, want in wanted.items()
         if want.size
@@ -248,7 +259,9 @@ def restore(
             request = ocp.args.PyTreeRestore(item, restore_args=own, partial_restore=True)
             arrays |= _read(part, request)
     return {
-        name: arrays[name] if want.size else jnp.zeros(want.shape, want.dtype, device=want.sharding)
+        name: trimmed(arrays[name], want)
+        if want.size
+        else jnp.zeros(want.shape, want.dtype, device=want.sharding)
         for name, want in wanted.items()
     }
 
@@ -273,11 +286,13 @@ def _read(ref: CheckpointRef, request: Any) -> dict[str, jax.Array]:
 
 
 def require_shapes(ref: CheckpointRef, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> None:
+    from ultrajax.parallel.padding import padded_shape
+
     stored, faults = stored_shapes(ref), []
     for name, want in wanted.items():
         if name not in stored:
             faults.append(f"{name} is missing")
-        elif stored[name].shape != want.shape:
+        elif padded_shape(stored[name].shape, want.sharding) != want.shape:
             faults.append(f"{name} has shape {stored[name].shape}, not {want.shape}")
     if faults:
         raise InputError("\n  ".join([f"The checkpoint {ref.path} does not fit:", *faults]))

@@ -32,7 +32,7 @@ class RemovedCheckpointError(UltrajaxError):
 class Manifest:
     step: int
     meta: dict[str, Any]
-    arrays: dict[str, dict[str, Any]]  # Array name -> shape and dtype.
+    arrays: dict[str, dict[str, Any]]  # Array name -> shape, dtype and perhaps padded_shape.
     files: Sums
 
 

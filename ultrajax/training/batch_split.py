@@ -40,12 +40,8 @@ def with_most_replicas(config: Config, layout: Layout) -> Layout | None:
     """`layout` with the most replicas that can share `training.rows_per_step`, if any can."""
     if config.parallel.mode != "auto":
         return None
-    for fewer in layout.with_fewer_replicas():
-        if micro_batch_size(config, fewer.replicas) and not (
-            layout.fsdp and config.model.n_embd % fewer.weight_shards
-        ):
-            return fewer
-    return None
+    fewer = layout.with_fewer_replicas()
+    return next((one for one in fewer if micro_batch_size(config, one.replicas)), None)
 
 
 def split_batch(config: Config, replicas: int) -> Config:

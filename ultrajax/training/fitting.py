@@ -109,7 +109,7 @@ class Fitter:
     def _within(self, memory: int | None, config: Config, layout: Layout) -> Program:
         """Under `auto`, shards the weights over the replicas if the step is too large without."""
         program = self._build(config, layout)
-        may_shard = layout.replicas > 1 and config.model.n_embd % layout.replicas == 0
+        may_shard = layout.weight_shards > 1
         if config.parallel.mode != "auto" or layout.fsdp or not may_shard or memory is None:
             return program
         state = program.blueprint.parameter_count * bytes_per_parameter(config)

@@ -95,7 +95,8 @@ class OverDevices:
             in_specs=(partitioner.specs, partitioner.tokens, carried, whole),
             out_specs=(Totals(whole, unfrozen, whole), carried),
         )
-        return run(state.params, tokens, carry, step)
+        totals, carry = run(partitioner.padded(state.params), tokens, carry, step)
+        return totals._replace(grads=partitioner.trimmed(totals.grads)), carry
 
 
 @dataclasses.dataclass(frozen=True)

@@ -110,7 +110,8 @@ class Save(Hook):
         launch = self._run.launch
         if self._frozen and (launch.resume is None or launch.branches):
             arrays = to_arrays(loop.state)
-            self._run.checkpoints.save_frozen({name: arrays[name] for name in sorted(self._frozen)})
+            frozen = {name: arrays[name] for name in sorted(self._frozen)}
+            self._run.checkpoints.save_frozen(frozen, to_arrays(self._program.unpadded_shapes()))
         self._saved_step, self._saved_at = loop.step, time.monotonic()
 
     def requests_save(self) -> bool:
@@ -142,6 +143,7 @@ class Save(Hook):
             meta,
             val_loss=self._validation.loss if self._validation.step == step else None,
             epoch=program.length.epoch_ending_at(step),
+            unpadded=to_arrays(program.unpadded_shapes()),
         )
         in_background = program.config.parallel.checkpoint.async_write
         if self._callbacks.listen_to("on_save") or not in_background:

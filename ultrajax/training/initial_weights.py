@@ -15,6 +15,7 @@ from ultrajax.inference.merging import merged_layers, stored_lora
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.lora import Lora, factor_names
 from ultrajax.models.weights import Params, Weight
+from ultrajax.parallel.padding import padded
 from ultrajax.runs.checkpoints import restore
 from ultrajax.runs.directory import read_info
 from ultrajax.runs.launch import CheckpointRef, Launch
@@ -96,8 +97,9 @@ def _converted(blueprint: Blueprint, name: str, layers: Iterable[Any], shapes: S
     ]
     params = {}
     for part in pieces[0]:
-        like = shapes[part]
-        values = np.stack([piece[part].astype(like.dtype) for piece in pieces]).reshape(like.shape)
+        like, unpadded = shapes[part], blueprint.weights[part].stored_shape
+        values = np.stack([piece[part].astype(like.dtype) for piece in pieces]).reshape(unpadded)
+        values = padded(values, like.sharding)
         sharding = like.sharding or jax.numpy.zeros(()).sharding
         params[part] = jax.make_array_from_callback(like.shape, sharding, values.__getitem__)
     return params

@@ -73,7 +73,7 @@ def plain_excess(config: Config, layout: Layout, memory: int | None) -> str | No
         )
     # Even with recomputation, the input of each layer is kept, in 16 bits at the least.
     tokens = training.batch_size * (training.tbptt_chunk_size or training.block_size)
-    sharing = layout.stages * least_batch_size(config)
+    sharing = layout.stages * layout.context * least_batch_size(config)
     kept = tokens * model.n_embd * model.n_layer * 2 // sharing
     if kept > memory and not config.wgpu.training.startup_autotune.enabled:
         return (
@@ -153,7 +153,7 @@ def _advice(program: Program, cause: str) -> str:
     if training.recompute in ("none", "selective"):
         remedies.append("recomputation: --config.training.recompute=auto")
     remedies += _narrower_state(program.config)
-    if layout.replicas > 1 and not layout.fsdp:
+    if layout.weight_shards > 1 and not layout.fsdp:
         mode = "hybrid_2d" if layout.tensor > 1 else "fsdp"
         keys = "" if program.config.parallel.mode == "auto" else f" --config.parallel.mode={mode}"
         remedies.append(f"sharding the weights: --config.parallel.fsdp.enabled=true{keys}")

@@ -22,6 +22,7 @@ from ultrajax.optim import schedules
 from ultrajax.optim.custom import OptimizerFactory
 from ultrajax.optim.hyperparameters import Hyperparameters
 from ultrajax.optim.optimizer import Optimizer
+from ultrajax.parallel import padding
 from ultrajax.parallel.layout import Layout
 from ultrajax.parallel.mesh import Device, available_devices, build_mesh
 from ultrajax.parallel.schedule import even_ranges
@@ -123,7 +124,10 @@ class Program:
     def init_state(self, params: Params | None = None) -> TrainState:
         """The state at step 0, with new weights for those that are not given."""
         if params is not None and self._shardings:
-            params = jax.device_put(params, {name: self._shardings.params[name] for name in params})
+            params = jax.device_put(
+                self.partitioner.padded(params),
+                {name: self._shardings.params[name] for name in params},
+            )
         return self._make_state(runtime.seed_words(self.config.training.seed), params)
 
     def compile_init(self) -> None:
@@ -132,13 +136,24 @@ class Program:
 
     @functools.cached_property
     def _make_state(self) -> Any:
-        return jax.jit(self._initial_state, donate_argnums=1, out_shardings=self._shardings)
+        def make_state(seed: jax.Array, params: Params | None) -> TrainState:
+            params = params and self.partitioner.trimmed(params)
+            return self._padded(self._initial_state(seed, params))
+
+        return jax.jit(make_state, donate_argnums=1, out_shardings=self._shardings)
 
     def state_shapes(self) -> TrainState:
-        """With their shardings, if there is a mesh."""
+        """With their shardings and padding, if there is a mesh."""
         if not self._shardings:
             return self._shapes
-        return jax.tree.map(lambda s, cut: s.update(sharding=cut), self._shapes, self._shardings)
+        return jax.tree.map(padding.placed_like, self._shapes, self._shardings)
+
+    def unpadded_shapes(self) -> TrainState:
+        """Those within a step, and those that a checkpoint records."""
+        return self._shapes
+
+    def _padded(self, state: TrainState) -> TrainState:
+        return jax.tree.map(padding.padded, state, self._shardings) if self._shardings else state
 
     @functools.cached_property
     def _shapes(self) -> TrainState:
@@ -244,6 +259,7 @@ class Program:
 
     def _gradients(self, phase: Phase) -> Any:
         def loss_and_grads(state: TrainState, batch: Batch) -> tuple[jax.Array, Params]:
+            state = jax.tree.map(padding.trimmed, state, self._shapes)
             totals, _ = self._loss_and_grads(phase)(state, batch, 1.0)
             return totals.loss, totals.grads
 
@@ -256,8 +272,8 @@ class Program:
         if self._offloads:
             on_device = state_shardings(self._shapes, self.partitioner, offload=False).optimizer
             state = state._replace(optimizer=jax.device_put(state.optimizer, on_device))
-        return train_step(
-            state,
+        state, metrics = train_step(
+            jax.tree.map(padding.trimmed, state, self._shapes),
             batch,
             loss_and_grads=self._loss_and_grads(phase),
             optimizer=self.optimizer.holding(Hyperparameters(*jnp.unstack(hyperparameters))),
@@ -266,6 +282,7 @@ class Program:
             max_skipped_steps=self.config.training.max_skipped_steps,
             measured=self.blueprint.weights if self.config.training.log_layer_sizes else None,
         )
+        return self._padded(state), metrics
 
     def _initial_state(self, seed: jax.Array, params: Params | None) -> TrainState:
         training = self.config.training

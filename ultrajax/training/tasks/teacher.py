@@ -7,7 +7,7 @@ import jax
 
 from ultrajax.config import Config
 from ultrajax.config.inherited import run_around
-from ultrajax.config.parallel_sizes import size_faults
+from ultrajax.config.parallel_sizes import tensor_faults
 from ultrajax.data.cache import digest
 from ultrajax.data.tokenizers import Tokenizer, load_tokenizer
 from ultrajax.engine.forward import Forward
@@ -35,7 +35,7 @@ class Teacher:
             if known is not None and known < longest:
                 raise InputError(f"it has {known} positions, and the rows have {longest} tokens.")
             tensor = config.parallel.tensor
-            for fault in size_faults(model, 1, tensor.size, tensor.partition, fsdp=False):
+            for fault in tensor_faults(model, tensor.size, tensor.partition):
                 raise InputError(f"{fault}, in the teacher too.")
             partitioner = student.partitioner.without_pipeline(self.blueprint)
         mode = student.mode
