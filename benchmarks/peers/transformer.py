@@ -46,13 +46,16 @@ class Block(nn.Module):
         self.up = nn.Linear(width, hidden if gpt2 else 2 * hidden, bias=gpt2)
         self.down = nn.Linear(hidden, width, bias=gpt2)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def attend(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, self.head_size))
         q, k, v = qkv.split(self.head_counts, dim=2)
         q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
         if not self.gpt2:
             q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-        x = x + self.attention_out(causal_attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.attention_out(causal_attention(q, k, v).transpose(1, 2).flatten(2))
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        x = self.attend(x, cos, sin)
         hidden = self.up(self.mlp_norm(x))
         if self.gpt2:
             return x + self.down(functional.gelu(hidden, approximate="tanh"))
@@ -62,6 +65,8 @@ class Block(nn.Module):
 
 class Transformer(nn.Module):
     """Each block is a compiled region, and so are the head and loss together."""
+
+    block_type = Block
 
     def __init__(
         self,
@@ -78,7 +83,9 @@ class Transformer(nn.Module):
         self.embedding = nn.Embedding(vocab_size + -vocab_size % VOCABULARY_MULTIPLE, width)
         nn.init.normal_(self.embedding.weight, std=0.02)
         self.positions = nn.Parameter(0.02 * torch.randn(length, width)) if gpt2 else None
-        self.blocks = nn.ModuleList(Block(width, head_size, gpt2, **block) for _ in range(layers))
+        self.blocks = nn.ModuleList(
+            self.block_type(width, head_size, gpt2, **block) for _ in range(layers)
+        )
         self.final_norm = nn.LayerNorm(width) if gpt2 else nn.RMSNorm(width)
         frequencies = 10_000.0 ** -(torch.arange(0, head_size, 2) / head_size)
         angles = torch.arange(length)[:, None, None] * frequencies

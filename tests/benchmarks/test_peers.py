@@ -9,6 +9,8 @@ SIZES = {
     "attention": dict(q_shape=[1, 16, 2, 8], kv_shape=[1, 16, 1, 8]),
     "decoding": dict(rows=2, prompt=4, steps=2, calls=9, layers=1, vocab_size=64, hidden_size=32)
     | dict(num_attention_heads=2, intermediate_size=64),
+    "experts": dict(layers=2, width=32, heads=2, kv_heads=1, head_size=16, hidden=64)
+    | dict(vocab_size=64, rows=2, length=16, experts=4, top_k=2),
     "transformer": dict(layers=2, width=32, heads=2, kv_heads=1, head_size=16, hidden=64)
     | dict(vocab_size=64, rows=2, length=16, attention="CUDNN"),
 }
@@ -38,3 +40,24 @@ def test_a_peer_has_the_published_number_of_parameters(case, published):
         model = Transformer(**sizes)
     padding = (-sizes["vocab_size"] % 128) * sizes["width"]
     assert sum(weight.numel() for weight in model.parameters()) - padding == published
+
+
+def test_the_peers_experts_equal_a_loop_over_them():
+    torch = pytest.importorskip("torch")
+    from benchmarks.peers.experts import ExpertsBlock
+
+    torch.manual_seed(0)
+    block = ExpertsBlock(32, 16, False, heads=2, kv_heads=2, hidden=16, experts=4, top_k=2)
+    x = torch.randn(2, 8, 32, requires_grad=True)
+    weights, choices = (x @ block.router).softmax(-1).topk(2)
+    expected = 0
+    for expert in range(4):
+        gate, up = (x @ block.gate_up[expert].T).chunk(2, -1)
+        share = (weights * (choices == expert)).sum(-1, True) / weights.sum(-1, True)
+        expected += share * ((gate * gate.sigmoid() * up) @ block.outward[expert].T)
+    wanted = x, block.router, block.gate_up, block.outward
+    sides = block.experts(x)[0], expected
+    for ours, theirs in zip(
+        *(torch.autograd.grad(y.square().sum(), wanted) for y in sides), strict=True
+    ):
+        assert (ours - theirs).norm() < 1e-4 * theirs.norm()

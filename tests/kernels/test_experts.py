@@ -33,7 +33,8 @@ def inputs(tokens, width, hidden, count, dtype=jnp.float32):
 
 
 def assert_matches_reference(backend, *arguments, tolerance, **options):
-    both = (functools.partial(experts, backend=name, **options) for name in (backend, "reference"))
+    plain = options | {"backend": "reference", "visits_per_pass": None}
+    both = (functools.partial(experts, **keys) for keys in (options | {"backend": backend}, plain))
     assert_same(*both, *arguments, tolerance=tolerance)
 
 
@@ -60,6 +61,23 @@ def test_xla_without_a_gate():
     x, choices, weights, _, up, down = inputs(20, 6, 7, 4)
     arguments = x, choices, weights, None, up, down
     assert_matches_reference("xla", *arguments, tolerance=1e-5, activation=jnp.cos)
+
+
+@pytest.mark.parametrize("visits_per_pass", [7, pytest.param(59, marks=pytest.mark.slow)])
+def test_visits_beyond_the_buffers_take_further_passes(visits_per_pass):
+    arguments = inputs(30, 6, 7, 4)
+    assert 7 * 7 < (arguments[1] < 4).sum() <= 59
+    assert_matches_reference("xla", *arguments, tolerance=1e-5, visits_per_pass=visits_per_pass)
+
+
+def test_the_buffers_follow_the_visits_of_one_pass():
+    def scratch(**options):
+        shapes = [(2**13, 16), (2**13, 4), (2**13, 4), *[(4, 16, 4096)] * 2, (4, 4096, 16)]
+        arguments = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+        compiled = jax.jit(functools.partial(experts, **options)).lower(*arguments).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert scratch(visits_per_pass=2**12) < 0.3 * 2 * 2**15 * 4096 * 4  # gate and up, of all visits
 
 
 def test_doubling_the_experts_adds_little_work():

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from tests.models.families import BALANCED, MOE
 from tests.support import FLOAT32, TRANSFORMER, VOCAB, forward, random_model, tiny_config
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.context import Context
+from ultrajax.models.linear import router_logits
 
 LAYER = "blocks.experts.feed_forward."
 TRAINING = dataclasses.replace(FLOAT32, training=True)
@@ -156,3 +158,12 @@ def test_only_the_visited_experts_count_as_work():
     halves = {"model.moe": {"enabled": True, "intermediate_size": 12}}
     routers = 3 * 2 * (2 * 16 * 8)
     assert flops(halves) == flops({}) + routers
+
+
+def test_a_bfloat16_models_router_keeps_the_digits_of_float32():
+    x, matrix = X[0].astype(jnp.bfloat16), DIRECTION[0].T
+    logits = jax.jit(lambda x, matrix: router_logits(x, nnx.Param(matrix)))
+    np.testing.assert_allclose(logits(x, matrix), x.astype(np.float64) @ matrix, 0, 2e-6)
+    dx, dmatrix = jax.grad(lambda *both: logits(*both).sum(), (0, 1))(x, matrix)
+    np.testing.assert_allclose(dx[0].astype(np.float32), matrix.sum(1), 0, 0.05)
+    np.testing.assert_allclose(dmatrix[:, 0], x.astype(np.float32).sum(0), 0, 0.05)

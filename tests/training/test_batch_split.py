@@ -20,7 +20,7 @@ def split(config, devices, per_process=8):
 def test_a_presets_step_is_the_same_on_any_number_of_devices(preset):
     config = load_config(preset)
     for devices in (1, 2, 4, 8) if config.parallel.fsdp.enabled else range(1, 9):
-        replicas, size, count = split(config, devices)
+        replicas, size, count = split(config, devices * config.parallel.expert.size)
         assert replicas * size * count == config.training.rows_per_step
         assert size <= config.training.batch_size
 

@@ -23,6 +23,7 @@ from ultrajax.config.dragon_low_bit import QuantConfig
 from ultrajax.config.methods import RateTarget
 from ultrajax.models import low_bit
 from ultrajax.models.context import Mode
+from ultrajax.models.expert_exchange import across_devices
 from ultrajax.models.initializers import Initializer, constant, uniform
 from ultrajax.models.ordered_rows import ordered_rows, table_rows
 from ultrajax.models.weights import Projection, weight
@@ -239,15 +240,21 @@ def experts(
     **options: Any,
 ) -> jax.Array:
     """The kernel of this name. `matrices` are the gate's (or None), up and down."""
-    found = _in_stacks(*(matrix for matrix in matrices if matrix is not None))
-    if found and choices[..., 0].size <= _FEW_TOKENS:
-        gate, up, down = [None, *(matrix.stack for matrix in found)][-3:]
+    present = [matrix for matrix in matrices if matrix is not None]
+    found = _in_stacks(*present)
+
+    def own(x: jax.Array, choices: jax.Array, shares: jax.Array, room: int | None) -> jax.Array:
+        if found and choices[..., 0].size <= _FEW_TOKENS:
+            gate, up, down = [None, *(matrix.stack for matrix in found)][-3:]
+            assert up is not None and down is not None
+            layer = found[0].layer
+            return kernels.decode_experts(x, choices, shares, gate, up, down, layer, **options)
+        gate, up, down = (None if matrix is None else _read(matrix) for matrix in matrices)
         assert up is not None and down is not None
-        y = kernels.decode_experts(x, choices, shares, gate, up, down, found[0].layer, **options)
-        return _all_reduce("mlp", y, mode)
-    gate, up, down = (None if matrix is None else _read(matrix) for matrix in matrices)
-    assert up is not None and down is not None
-    return _all_reduce("mlp", kernels.experts(x, choices, shares, gate, up, down, **options), mode)
+        return kernels.experts(x, choices, shares, gate, up, down, visits_per_pass=room, **options)
+
+    y = across_devices(own, x, choices, shares, local_shape(present[0])[0], mode)
+    return _all_reduce("mlp", y, mode)
 
 
 def multiply(x: jax.Array, matrix: nnx.Param) -> jax.Array:
@@ -257,10 +264,27 @@ def multiply(x: jax.Array, matrix: nnx.Param) -> jax.Array:
 
 def router_logits(x: jax.Array, router: nnx.Param) -> jax.Array:
     """In float32, but differentiated in x's type: a GPU is very slow at so narrow a gradient."""
-    matrix = _read(router)
-    exact = jnp.matmul(x.astype(jnp.float32), matrix, precision="highest")
-    rounded = x @ matrix.astype(x.dtype)
-    return jax.lax.stop_gradient(exact) + (rounded - jax.lax.stop_gradient(rounded))
+    return _in_float32(x, _read(router))
+
+
+@jax.custom_jvp
+def _in_float32(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    if x.dtype != jnp.bfloat16:
+        return jnp.matmul(x.astype(jnp.float32), matrix, precision="highest")
+    # Three bfloat16 terms hold all of a float32's digits, and the matrix units can take those.
+    terms = []
+    for _ in range(3):
+        terms.append(jax.lax.reduce_precision(matrix, exponent_bits=8, mantissa_bits=7))
+        matrix -= terms[-1]
+    joint = jnp.matmul(x, jnp.hstack(terms).astype(x.dtype), preferred_element_type=jnp.float32)
+    high, middle, low = jnp.split(joint, 3, axis=-1)
+    return high + (middle + low)
+
+
+_in_float32.defjvps(
+    lambda dx, _, x, matrix: (dx @ matrix.astype(x.dtype)).astype(jnp.float32),
+    lambda dmatrix, _, x, matrix: (x @ dmatrix.astype(x.dtype)).astype(jnp.float32),
+)
 
 
 def embed_tokens(table: nnx.Param, tokens: jax.Array, mode: Mode) -> jax.Array:

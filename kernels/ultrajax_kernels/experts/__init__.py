@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from ultrajax_kernels import backends
 from ultrajax_kernels.experts.call import Call
+from ultrajax_kernels.experts.passes import in_passes
 from ultrajax_kernels.varying import vary_like
 
 
@@ -19,6 +20,7 @@ def experts(
     down: jax.Array,
     *,
     activation: Callable[[jax.Array], jax.Array] = jax.nn.silu,
+    visits_per_pass: int | None = None,
     backend: str = "auto",
 ) -> jax.Array:
     """The weighted sum of each token's chosen experts, in x's dtype. No token is dropped.
@@ -33,6 +35,8 @@ def experts(
         gate, up: [E, D, F].
         down: [E, F, D].
         activation: elementwise.
+        visits_per_pass: for calls in which most choices add nothing. The buffers hold this many
+            of the others. Any more take further passes, which the backward pass repeats.
         backend: one of `backends.NAMES`.
     """
     if not choices.shape == weights.shape == (*x.shape[:-1], choices.shape[-1]):
@@ -40,9 +44,12 @@ def experts(
             "experts takes x[..., D] with choices[..., k] and weights[..., k], "
             f"not {x.shape}, {choices.shape} and {weights.shape}"
         )
+    if visits_per_pass is not None and visits_per_pass < 1:
+        raise ValueError(f"experts takes a positive visits_per_pass, not {visits_per_pass}")
     per_token = (x, choices.astype(jnp.int32), weights.astype(jnp.float32))
     x_rows, choices, weights = (array.reshape(-1, array.shape[-1]) for array in per_token)
     gate, up, down = jax.tree.map(lambda matrices: matrices.astype(x.dtype), (gate, up, down))
-    call = vary_like(Call(x_rows, choices, weights, gate, up, down, activation))
-    y = backends.choose("experts", backend, ("pallas", "xla"), call).experts(call)
-    return y.reshape(x.shape)
+    most = min(visits_per_pass or choices.size, choices.size)
+    call = vary_like(Call(x_rows, choices, weights, gate, up, down, activation, most))
+    module = backends.choose("experts", backend, ("pallas", "xla"), call)
+    return in_passes(module.experts, call).reshape(x.shape)

@@ -21,6 +21,7 @@ class Call:
     up: jax.Array  # [E, D, F]
     down: jax.Array  # [E, F, D]
     activation: Callable[[jax.Array], jax.Array] = dataclasses.field(metadata={"static": True})
+    most_visits: int = dataclasses.field(metadata={"static": True})  # choices below E, in a pass
 
     def feed_forward(
         self, x: jax.Array, product: Callable[[jax.Array, jax.Array], jax.Array]
@@ -32,24 +33,25 @@ class Call:
         return product(hidden, self.down)
 
     def sorted_by_expert(
-        self, function: Callable[[jax.Array, jax.Array], jax.Array], tile: int, least_tiles: int = 0
-    ) -> jax.Array:
-        """The op's result, given the experts as `function(rows, bounds)`, [S, D] -> [S, D].
+        self, tile: int, least_tiles: int = 0
+    ) -> tuple[routes.Route, jax.Array, jax.Array]:
+        """A slot for each visit; int32[E + 1] bounds; and each expert's visits, int32[E].
 
-        Expert e owns the tiles of rows from bounds[e] up to bounds[e + 1]. Unused rows are zeros.
+        Expert e owns the tiles of slots from bounds[e] up to bounds[e + 1], and fills them in the
+        order of the tokens.
         """
-        count, copies = len(self.up), self.choices.size
-        tiles = copies // tile + count
+        count, choices = len(self.up), self.choices
+        tiles = self.most_visits // tile + count
         if not least_tiles:
-            tiles = min(tiles, copies)
-        chosen = self.choices.ravel() == jnp.arange(count)[:, None]  # [E, N * k]
-        ranks = jnp.cumsum(chosen, axis=1, dtype=jnp.int32)
-        owned = jnp.maximum((ranks[:, -1] + tile - 1) // tile, least_tiles)
+            tiles = min(tiles, self.most_visits)
+        own = (choices[..., None] == jnp.arange(count)).sum(1, jnp.int32)  # [N, E]
+        so_far = jnp.cumsum(own, axis=0)
+        owned = jnp.maximum((so_far[-1] + tile - 1) // tile, least_tiles)
         bounds = jnp.cumulative_sum(owned, include_initial=True)
-        slots = jnp.where(chosen, bounds[:-1, None] * tile + ranks - 1, tiles * tile).min(0)
-        route = routes.Route.to(slots.reshape(self.choices.shape), tiles * tile)
-        scales = routes.spread(self.weights.reshape(-1, 1), route.of_copies())
-        return routes.collect(function(routes.spread(self.x, route), bounds), scales, route)
+        firsts = jnp.take_along_axis(bounds[:-1] * tile + so_far - own, choices, 1, mode="clip")
+        repeats = jnp.tril(choices[..., None] == choices[:, None], -1).sum(-1, jnp.int32)
+        slots = jnp.where(choices < count, firsts + repeats, tiles * tile)
+        return routes.Route.to(slots, tiles * tile), bounds, so_far[-1]
 
 
 def owners(bounds: jax.Array, tiles: int) -> jax.Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from ultrajax_kernels import product
 from ultrajax_kernels.experts.call import Call, owners
+from ultrajax_kernels.experts.xla import in_order
 from ultrajax_kernels.padding import pad, round_up
 from ultrajax_kernels.product import GROUP_ROWS, PIECE, TILE, Tile, tiled_product
 from ultrajax_kernels.swiglu.gpu import activate, differentiate, interleaved
@@ -22,7 +23,7 @@ def unsupported(call: Call) -> str | None:
         return "it needs a gate and the SiLU activation"
     if len(call.x) < TILE:
         return f"it needs at least {TILE} tokens, not {len(call.x)}"
-    rows = (call.choices.size // GROUP_ROWS + count) * GROUP_ROWS  # once they are sorted
+    rows = (call.most_visits // GROUP_ROWS + count) * GROUP_ROWS  # once they are sorted
     return product.unsupported(rows, hidden, width, rows * 2 * hidden, 2 * count * width * hidden)
 
 
@@ -32,7 +33,7 @@ def experts(call: Call) -> jax.Array:
     function = functools.partial(_swiglu, interleaved(gate, up), down)
     widened = dataclasses.replace(call, x=pad(call.x, 1, TILE))
     # With a tile for each expert, no sum in the gradient of its matrices is empty.
-    return widened.sorted_by_expert(function, GROUP_ROWS, least_tiles=1)[:, : call.x.shape[1]]
+    return in_order(widened, function, GROUP_ROWS, least=1)[:, : call.x.shape[1]]
 
 
 @jax.custom_vjp

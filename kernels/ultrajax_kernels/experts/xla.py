@@ -5,12 +5,13 @@ expert's rows are padded to whole tiles instead, and the tiles make one batched 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ultrajax_kernels import backends
+from ultrajax_kernels import backends, routes
 from ultrajax_kernels.experts.call import Call, owners
 
 _ROWS_PER_COPY = 128  # copying a matrix takes about as long as multiplying this many rows by it
@@ -27,7 +28,7 @@ def experts(call: Call) -> jax.Array:
             sizes = jnp.diff(bounds)
             return call.feed_forward(rows, lambda x, matrices: _ragged(x, matrices, sizes))
 
-        return call.sorted_by_expert(ragged, tile=1)
+        return in_order(call, ragged, tile=1)
 
     tile = _tile(call)
 
@@ -36,7 +37,16 @@ def experts(call: Call) -> jax.Array:
         which = owners(bounds, len(tiles))
         return call.feed_forward(tiles, lambda *pair: _product(*pair, which)).reshape(rows.shape)
 
-    return call.sorted_by_expert(tiled, tile)
+    return in_order(call, tiled, tile)
+
+
+def in_order(
+    call: Call, function: Callable[[jax.Array, jax.Array], jax.Array], tile: int, least: int = 0
+) -> jax.Array:
+    """The op's result, given the experts as `function(rows, bounds)`. Unused rows are zeros."""
+    route, bounds, _ = call.sorted_by_expert(tile, least)
+    scales = routes.spread(call.weights.reshape(-1, 1), route.of_copies())
+    return routes.collect(function(routes.spread(call.x, route), bounds), scales, route)
 
 
 def _ragged(rows: jax.Array, matrices: jax.Array, sizes: jax.Array) -> jax.Array:
@@ -45,7 +55,7 @@ def _ragged(rows: jax.Array, matrices: jax.Array, sizes: jax.Array) -> jax.Array
 
 def _tile(call: Call) -> int:
     """Large tiles waste rows, and small ones need more copies of the matrices."""
-    balanced = math.sqrt(_ROWS_PER_COPY * call.choices.size / len(call.up))
+    balanced = math.sqrt(_ROWS_PER_COPY * call.most_visits / len(call.up))
     return min(2 ** max(round(math.log2(balanced)), 0), len(call.x))
 
 

@@ -26,7 +26,7 @@ VISITS = "moe/visits"
 
 
 class Experts(nnx.Module):
-    """Tensor parallelism shards every expert's hidden units, so all devices have equal loads."""
+    """Tensor parallelism shards each expert's hidden units, and expert parallelism the experts."""
 
     def __init__(self, width: int, spec: ExpertsSpec) -> None:
         self.width, self.spec = width, spec
@@ -38,7 +38,7 @@ class Experts(nnx.Module):
             shape = (moe.num_experts, sizes[inputs], sizes[outputs])
             return weight(
                 shape,
-                (None, inputs, outputs),
+                ("experts", inputs, outputs),
                 init,
                 "projection",
                 writes_residual=outputs == "embed" and not moe.latent_size,

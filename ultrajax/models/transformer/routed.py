@@ -57,7 +57,9 @@ class RoutedBlock(Layer):
             return x, state, report
         if state is not None:
             run = functools.partial(self._cached, admitted, counts - before, ctx)
-            x, state = jax.lax.cond(admitted.any(), run, lambda *same: same, x, state)
+            # Devices that share the experts swap tokens, so all of them run the block or none.
+            is_needed = ctx.mode.sum_over("experts", admitted.sum()) > 0
+            x, state = jax.lax.cond(is_needed, run, lambda *same: same, x, state)
             return x, state, report
         if ctx.mode.fades_skipped:
             x, aux = self._fading(x, admitted, ctx)
