@@ -23,6 +23,6 @@ def get_config() -> ConfigDict:
         "scan_layers": True,
         "moe": {"enabled": True, "num_experts": 128, "top_k": 8},
     }
-    config.training = {"batch_size": 2}
+    config.training = {"rows_per_step": 256, "batch_size": 2}
     config.parallel = {"mode": "auto", "expert": {"size": 8}}
     return config
