@@ -40,6 +40,7 @@ MODELS = {
     "gpt2": TRANSFORMER | GPT2 | {"activation": "gelu_tanh", "tie_word_embeddings": True},
     "windowed": TRANSFORMER | {"sliding_window": 4, "qk_norm": True, "head_dim": 6},
     "pattern": TRANSFORMER | {"n_layer": 4, "layers": PATTERN},
+    "valued": TRANSFORMER | {"n_kv_head": 1, "layers": [{}, {"value_embedding": True}]},
     "mamba_pattern": MAMBA2 | {"layers": [{"feed_forward": True}, {"mixer": "none"}]},
     "dre": DRE,
     "moe": MOE,
@@ -59,7 +60,7 @@ MODELS = {
 
 # Variants whose parts the other models cover, which the default suite leaves out.
 SLOW = {"dre", "dre_moe", "mamba2", "dragon_pope", "dragon_alibi", "dragon_mamba"}
-SLOW |= {"pattern", "mamba_pattern", "gated_delta", "balanced_moe"}
+SLOW |= {"pattern", "valued", "mamba_pattern", "gated_delta", "balanced_moe"}
 SLOW |= {f"dragon_{name}" for name in OPTIONS}
 
 

@@ -58,15 +58,18 @@ def logits_in_float64(config, params, tokens):
     x += params["position_table"][t] if config.max_positions else 0
     for layer in range(config.n_layer):
         window, theta = config.sliding_window, config.rope_theta
-        if config.layers and layer % 2:
+        if len(config.layers) > 1 and layer % 2:
             window, theta = config.layers[1].sliding_window, config.layers[1].rope_theta
-        prefix = "blocks.transformer."
+        is_valued = config.layer(layer).value_embedding
+        prefix = "blocks.valued_transformer." if is_valued else "blocks.transformer."
         w = {k.removeprefix(prefix): v[layer] for k, v in params.items() if k.startswith(prefix)}
         z = norm(x, w, "attention_norm")
         q, k, v = (
             linear(z, w, f"attention.{name}").reshape(len(t), -1, config.head_dim)
             for name in ("query", "key", "value")
         )
+        if is_valued:
+            v += 25 * w["attention.value_embedding.table"][tokens].reshape(v.shape)
         if config.qk_norm:
             spans = (len(t), 1, -1) if config.qk_norm == "all_heads" else (-1, config.head_dim)
             q = norm(q.reshape(spans), w, "attention.query_norm", "rms").reshape(q.shape)
@@ -111,6 +114,7 @@ def logits_in_float64(config, params, tokens):
         | {"norm_placement": "both", "embedding_scale": 3.0, "residual_scale": 0.4},
         {"activation": "geglu", "norm_placement": "post", "qk_norm": "all_heads", "n_kv_head": 1}
         | {"position": "none", "attention_scale": 0.9, "logit_divisor": 3.0},
+        {"n_kv_head": 1, "layers": [{"value_embedding": True}]},
     ],
 )
 def test_logits_match_the_formulas_in_float64(options):

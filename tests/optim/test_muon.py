@@ -7,6 +7,7 @@ from tests.models.families import DRAGON, DRE_MOE, MAMBA1, MAMBA2
 from tests.support import TRANSFORMER, tiny_program
 from ultrajax import InputError
 from ultrajax.optim.muon import orthogonalize
+from ultrajax.optim.polar_express import quintics
 
 
 def muon_optimizer(model, overrides=None, **keys):
@@ -29,6 +30,45 @@ def test_five_iterations_bring_singular_values_near_one(dtype):
     result = jax.jit(orthogonalize, static_argnums=1)(jnp.asarray(x, dtype), 5)
     values = np.linalg.svd(np.asarray(result, np.float64), compute_uv=False)
     assert 0.65 <= values.min() <= values.max() <= 1.2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_polar_express_lifts_singular_values_that_the_fixed_polynomial_leaves_small(dtype):
+    left, _, right = np.linalg.svd(np.random.default_rng(0).standard_normal((16, 64)), False)
+    x = jnp.asarray(left * np.geomspace(1.5e-3, 1, 16) @ right, dtype)
+    fixed, express = (
+        np.linalg.svd(np.asarray(orthogonalize(x, 5, flag), np.float64), compute_uv=False)
+        for flag in (False, True)
+    )
+    assert fixed.min() < 0.65
+    assert 0.8 <= express.min() <= express.max() <= 1.2
+
+
+@pytest.mark.parametrize("steps", [8, 30])
+def test_the_polar_express_converges_on_its_whole_interval(steps):
+    values = np.geomspace(1e-3, 1, 1000)
+    for a, b, c in quintics(steps):
+        values = a * values + b * values**3 + c * values**5
+    np.testing.assert_allclose(values, 1, atol=1e-4)
+
+
+def test_normuon_matches_its_formula_in_float64():
+    muon = muon_optimizer(TRANSFORMER, variance_decay=0.75, target_modules=["up", "down"]).muon
+    rng, squares = np.random.default_rng(0), dict.fromkeys(muon.shapes, 0.0)
+    draws = [
+        {k: rng.standard_normal((2, *shape)) for k, shape in muon.shapes.items()} for _ in "ab"
+    ]
+    variances = muon.init_variances(draws[0])
+    for directions in draws:
+        evened, variances = jax.jit(muon.normalized)(directions, variances)
+        for name, given in directions.items():
+            inputs = 1 if ".up." in name else 2  # so that each hidden neuron has one mean square
+            squares[name] = 0.75 * squares[name] + 0.25 * (given**2).mean(inputs, keepdims=True)
+            scaled = given / np.sqrt(squares[name])
+            norms = [np.linalg.norm(one, axis=(1, 2), keepdims=True) for one in (given, scaled)]
+            np.testing.assert_allclose(evened[name], scaled * norms[0] / norms[1], rtol=1e-5)
+    zeros = jax.tree.map(np.zeros_like, (directions, variances))
+    np.testing.assert_equal(jax.device_get(jax.jit(muon.normalized)(*zeros)), zeros)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,13 @@ def test_adamw_matches_its_formula_in_float64():
     np.testing.assert_allclose(params[MATRIX], expected, rtol=1e-6)
 
 
+def test_cautious_decay_spares_the_elements_that_the_update_enlarges():
+    optimizer = tiny_program({"optimizer.cautious_decay": True}).optimizer
+    params, grad = {MATRIX: jnp.array([2.0, 2, -2, -2])}, jnp.array([1.0, -1, 1, -1])
+    after, _ = optimizer.update(params, optimizer.init(params), {MATRIX: grad}, jnp.int32(0))
+    np.testing.assert_allclose(after[MATRIX], [1.988, 2.01, -2.01, -1.988], rtol=1e-6)
+
+
 def test_gains_and_biases_do_not_decay():
     model = TRANSFORMER | {"norm": "layer", "position": "learned", "bias": True, "qk_norm": True}
     optimizer, (_, params) = tiny_program(model=model).optimizer, random_model(model)

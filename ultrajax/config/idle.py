@@ -222,6 +222,9 @@ IDLE: dict[type[Section], list[Idle]] = {
         Idle("schedule_mode", lambda o: o.lr_schedule),
         Idle("muon", lambda o: o.name != "muon_hybrid_exp"),
         Idle("weight_decay weight_decay_final beta1 beta2 eps", lambda o: o.is_custom),
+        Idle(
+            "cautious_decay", lambda o: o.is_custom or not (o.weight_decay or o.weight_decay_final)
+        ),
     ],
     # Transformers and Mamba
     TransformerConfig: [

@@ -105,6 +105,10 @@ class MuonConfig(Section):
     """Decay of the momentum, between 0 and 1."""
     ns_steps: int = 5
     """Newton-Schulz iterations; above 0."""
+    polar_express: bool = False
+    """Give each iteration its own best polynomial, which lifts small singular values sooner."""
+    variance_decay: float | None = Field(default=None, ge=0, lt=1)
+    """If set, evens out the neurons' updates by mean squares that decay so, as NorMuon does."""
     nesterov: bool = True
     """Use Nesterov's momentum."""
     split_decoder_heads: bool = True
@@ -140,6 +144,8 @@ class OptimizerConfig(Section):
     """Decoupled decay of matrices and embeddings, times the rate. Gains and biases never decay."""
     weight_decay_final: NonNegativeFloat | None = None
     """Where the decay ramps to in the run's second half; 0 under `bitnet_published` if unset."""
+    cautious_decay: bool = False
+    """Decay only the elements that the step's update also moves towards zero."""
     beta1: float = Field(default=0.9, ge=0, lt=1)
     """Decay of Adam's first moment."""
     beta2: float = Field(default_factory=_default_beta2, ge=0, lt=1)

@@ -27,6 +27,8 @@ class LayerConfig(Section):
     """In the place of `model.sliding_window`; 0 for none."""
     rope_theta: PositiveFloat | None = None
     """In the place of `model.rope_theta`."""
+    value_embedding: bool = False
+    """Add a learned row for each token to the attention's values."""
     scale_rope: bool = True
     """If false, `model.rope_scaling` leaves this layer alone."""
 
@@ -147,6 +149,8 @@ class TransformerConfig(ArchitectureConfig):
                 yield f"{name} has neither a mixer nor a feed-forward layer"
             if own.options and not layer.is_plugin:
                 yield f"{name}.options needs a plug-in as {name}.mixer"
+            if own.value_embedding and layer.mixer != "attention":
+                yield f'{name}.value_embedding needs {name}.mixer = "attention"'
             if layer.mixer != "attention":
                 if own.sliding_window or own.rope_theta or not own.scale_rope:
                     yield (

@@ -29,7 +29,7 @@ def model_spec(config: TransformerConfig, vocab_size: int) -> ModelSpec:
     return ModelSpec(
         vocab_size,
         config.n_embd,
-        layers=tuple(_layer(config, index) for index in range(config.n_layer)),
+        layers=tuple(_layer(config, index, vocab_size) for index in range(config.n_layer)),
         final_norm=_norm(config, attends=False),
         tied=config.tie_word_embeddings,
         max_positions=config.max_positions if has_position_table(config) else None,
@@ -50,16 +50,17 @@ def mamba_spec(config: MambaConfig | DragonConfig, axis: str | None = "inner") -
     )
 
 
-def _layer(config: TransformerConfig, index: int) -> LayerSpec:
+def _layer(config: TransformerConfig, index: int, vocab_size: int) -> LayerSpec:
     layer = config.layer(index)
     feed_forward: FeedForwardSpec | ExpertsSpec | None = None
     if layer.feed_forward:
         dense = _feed_forward(config, config.intermediate_size)
         feed_forward = _experts(config) if config.moe.applies_to(index) else dense
     skip = SkipSpec(config.dre, config.n_layer) if config.dre.applies_to(index) else None
+    prefix = "routed_" * bool(skip) + "valued_" * layer.value_embedding
     return LayerSpec(
-        "routed_" * bool(skip) + _stack_name(config, layer, isinstance(feed_forward, ExpertsSpec)),
-        _mixer(config, layer),
+        prefix + _stack_name(config, layer, isinstance(feed_forward, ExpertsSpec)),
+        _mixer(config, layer, vocab_size),
         feed_forward,
         _norm(config, attends=layer.mixer == "attention"),
         config.dropout,
@@ -84,7 +85,7 @@ def _stack_name(config: TransformerConfig, layer: LayerConfig, has_experts: bool
     return "_".join(parts)
 
 
-def _mixer(config: TransformerConfig, layer: LayerConfig) -> MixerSpec | None:
+def _mixer(config: TransformerConfig, layer: LayerConfig, vocab_size: int) -> MixerSpec | None:
     if layer.is_plugin:
         return PluginSpec(str(layer.mixer), json.dumps(layer.options, sort_keys=True))
     if layer.mixer == "none":
@@ -107,6 +108,7 @@ def _mixer(config: TransformerConfig, layer: LayerConfig) -> MixerSpec | None:
         norms_all_heads=config.qk_norm == "all_heads",
         scale=config.attention_scale,
         gated=config.attention_gate,
+        value_rows=vocab_size if layer.value_embedding else 0,
         qkv_bias=config.bias or config.qkv_bias,
         output_bias=config.bias,
         dropout=config.attention_dropout,

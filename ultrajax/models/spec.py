@@ -41,6 +41,7 @@ class AttentionSpec:
     norms_all_heads: bool = False  # `qk_norm` spans a whole projection, rather than each head
     scale: float | None = None
     gated: bool = False
+    value_rows: int = 0  # of a value embedding: the vocabulary's size, or 0 for none
     qkv_bias: bool = False
     output_bias: bool = False
     dropout: float = 0.0

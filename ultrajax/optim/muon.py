@@ -14,21 +14,22 @@ import jax.numpy as jnp
 from ultrajax.config.optimizer import MuonConfig
 from ultrajax.errors import InputError
 from ultrajax.models.weights import Params, Weight
+from ultrajax.optim.polar_express import quintics
 
 logger = logging.getLogger(__name__)
 
 _QUINTIC = 3.4445, -4.775, 2.0315
 _ADAMW_RMS = 0.2
+_TINY = 1e-12
 _OTHER_NAMES = {"embed": "embedding"}  # burn_dragon's
 
 
-def orthogonalize(x: jax.Array, steps: int) -> jax.Array:
+def orthogonalize(x: jax.Array, steps: int, polar_express: bool = False) -> jax.Array:
     """Drives the singular values of each matrix of x[..., r, c] to about 1."""
     norms = jnp.linalg.norm(x.astype(jnp.float32), axis=(-2, -1), keepdims=True)
     x = (x / jnp.maximum(norms, 1e-7)).astype(x.dtype)
-    a, b, c = _QUINTIC
     is_wide = x.shape[-2] <= x.shape[-1]
-    for _ in range(steps):
+    for a, b, c in quintics(steps) if polar_express else [_QUINTIC] * steps:
         gram = x @ x.mT if is_wide else x.mT @ x
         # With `a` on the small factor's diagonal, only products pass over the large matrix.
         terms = b * gram.astype(jnp.float32) + c * (gram @ gram).astype(jnp.float32)
@@ -69,12 +70,37 @@ class Muon:
         for shape, stacks in alike.items():
             # One batch for all matrices of a shape, since a single one cannot fill an accelerator.
             batch = self._spread(jnp.concatenate(list(stacks.values())))
-            batch = self._spread(orthogonalize(batch, self._config.ns_steps))
+            batch = self._spread(
+                orthogonalize(batch, self._config.ns_steps, self._config.polar_express)
+            )
             for name, stack in stacks.items():
                 own, batch = batch[: len(stack)], batch[len(stack) :]
                 own = own.astype(jnp.float32).reshape(grads[name].shape)
                 directions[name] = _ADAMW_RMS * math.sqrt(max(shape)) * own
         return directions, momenta
+
+    def init_variances(self, params: Params) -> Params:
+        """For each matrix, along its longer side: orthogonality has evened out the shorter."""
+        return {
+            name: jnp.zeros((params[name].size // math.prod(shape), max(shape)))
+            for name, shape in self.shapes.items()
+        }
+
+    def normalized(self, directions: Params, variances: Params) -> tuple[Params, Params]:
+        """NorMuon (arXiv:2510.05491): (directions of the same norms, variances)."""
+        decay, evened, updated = self._config.variance_decay, {}, {}
+        assert decay is not None
+        for name, (rows, columns) in self.shapes.items():
+            stack, across = directions[name].reshape(-1, rows, columns), 2 if rows > columns else 1
+            squares = jnp.square(stack).mean(across)
+            updated[name] = decay * variances[name] + (1 - decay) * squares
+            factors = jax.lax.rsqrt(jnp.maximum(updated[name], _TINY))
+            after = jnp.maximum((squares * factors**2).sum(1, keepdims=True), _TINY)
+            factors *= jnp.sqrt(squares.sum(1, keepdims=True) / after)
+            evened[name] = (stack * jnp.expand_dims(factors, across)).reshape(
+                directions[name].shape
+            )
+        return evened, updated
 
     def _spread(self, batch: jax.Array) -> jax.Array:
         """Each device takes some whole matrices, so the iteration needs no communication."""

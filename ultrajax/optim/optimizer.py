@@ -74,6 +74,8 @@ class Optimizer:
             return moments | {"custom": self.custom.init(widened(self.trained(params)))}
         like = optax.tree.cast(self.trained(params), self.config.state_dtype)
         moments |= {"adam": optax.scale_by_adam().init(self._for_adam(like))}
+        if self.muon and self.config.muon.variance_decay is not None:
+            moments |= {"muon_variance": self.muon.init_variances(like)}
         return moments | ({"muon": self.muon.init(like)} if self.muon else {})
 
     def widened(self, params: Params, moments: Moments) -> tuple[Params, Moments]:
@@ -128,12 +130,18 @@ class Optimizer:
             orthogonal, moments["muon"] = self.muon.update(
                 grads, moments["muon"], hyper.muon_momentum
             )
+            if "muon_variance" in moments:
+                orthogonal, moments["muon_variance"] = self.muon.normalized(
+                    orthogonal, moments["muon_variance"]
+                )
             directions |= orthogonal
         if self.uses_mup:  # It leaves the decay alone, which then acts alike at any width.
             directions = {k: v * hyper.width_ratio ** self._power(k) for k, v in directions.items()}
         updated = dict(params)
         for name, direction in directions.items():
             decay = hyper.weight_decay if self.weights[name].decays else 0.0
+            if self.config.cautious_decay:
+                decay = jnp.where(direction * params[name] > 0, decay, 0)
             own_rate = hyper.rate * self.factors.of_weight(name, step, moments["backbone"])
             updated[name] = params[name] - own_rate * (direction + decay * params[name])
         return updated, moments

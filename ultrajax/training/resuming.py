@@ -130,7 +130,7 @@ def _scheduled_groups(config: Config) -> list[RateTarget]:
 def restored(checkpoint: CheckpointRef, like: TrainState) -> TrainState:
     """A resume may change the optimiser, moving weights between AdamW and Muon, or add an EMA."""
     wanted = to_arrays(like)
-    moments = [name for name in wanted if name.startswith(("optimizer/adam/", "optimizer/muon/"))]
+    moments = [name for name in wanted if name.startswith(("optimizer/adam/", "optimizer/muon"))]
     average = [name for name in wanted if name.startswith(AVERAGE)]
     arrays = restore(checkpoint, wanted, optional=moments + average)
     new = [name for name in moments if name not in arrays]

@@ -20,6 +20,7 @@ from ultrajax.models.split_rows import is_split
 from ultrajax.models.transformer import rotary
 from ultrajax.models.transformer.kv_cache import KVCache
 from ultrajax.models.transformer.split_attention import split_attention
+from ultrajax.models.transformer.value_embedding import ValueEmbedding
 from ultrajax_kernels.attention import attention, self_attention
 from ultrajax_kernels.attention.rotary import rotate
 
@@ -62,6 +63,8 @@ class Attention(Mixer):
         self.query = into(spec.heads, "heads")
         self.key = into(spec.kv_heads, "kv_heads")
         self.value = into(spec.kv_heads, "kv_heads")
+        values = spec.kv_heads * spec.head_dim
+        self.value_embedding = ValueEmbedding(spec.value_rows, values) if spec.value_rows else None
         self.query_norm = norm(spec.heads, "heads")
         self.key_norm = norm(spec.kv_heads, "kv_heads")
         self.gate = into(spec.heads, "heads") if spec.gated else None
@@ -102,7 +105,7 @@ class Attention(Mixer):
         if isinstance(cache, KVCache):
             y, cache = cache.attend(*self._heads(x, cos_sin, ctx), ctx, spec, only_head=shared)
         elif cache is None and not (shares_one or spec.norms_all_heads or is_split(mode)):
-            y = self._uncached(x, cos_sin, k_segments=ctx.segments, **options)
+            y = self._uncached(x, cos_sin, ctx, k_segments=ctx.segments, **options)
         else:
             q, k, v = self._heads(x, cos_sin, ctx)
             k_segments = ctx.segments
@@ -117,15 +120,22 @@ class Attention(Mixer):
             y = (y * jax.nn.sigmoid(self.gate(x).astype(jnp.float32))).astype(y.dtype)
         return self.output.row_parallel(y, mode), cache
 
-    def _uncached(self, x: jax.Array, cos_sin: jax.Array | None, **options: Any) -> jax.Array:
+    def _uncached(
+        self, x: jax.Array, cos_sin: jax.Array | None, ctx: Context, **options: Any
+    ) -> jax.Array:
         """As `_heads` and `attention` together, which the kernels fuse."""
         projections, width = (self.query, self.key, self.value), self.spec.head_dim
+        is_plain = self.query.bias is None and self.value_embedding is None
         if self.query_norm is not None and self.key_norm is not None:
             gains = self.query_norm.gain[...], self.key_norm.gain[...]
             options |= {"norm_scales": gains, "norm_eps": self.query_norm.spec.eps}
-        elif cos_sin is not None and cos_sin.shape[-1] == width and self.query.bias is None:
+        elif cos_sin is not None and cos_sin.shape[-1] == width and is_plain:
             return rotary_attention(x, projections, cos_sin, **options)
-        qkv = project_jointly(x, *projections).reshape(*x.shape[:2], -1, width)
+        qkv = project_jointly(x, *projections)
+        if self.value_embedding is not None:
+            rows = self.value_embedding(ctx)
+            qkv += jnp.pad(rows, [(0, 0), (0, 0), (qkv.shape[-1] - rows.shape[-1], 0)])
+        qkv = qkv.reshape(*x.shape[:2], -1, width)
         kv_heads = local_shape(self.key.kernel)[1] // width
         return self_attention(qkv, kv_heads=kv_heads, cos_sin=cos_sin, **options)
 
@@ -135,6 +145,8 @@ class Attention(Mixer):
         """q [B, T, H, h], and k and v [B, T, G, h]."""
         spec = self.spec
         q, k, v = project(x, self.query, self.key, self.value)
+        if self.value_embedding is not None:
+            v += self.value_embedding(ctx)
         if spec.norms_all_heads:
             q, k = self.query_norm(q, ctx.mode), self.key_norm(k, ctx.mode)
         q, k, v = (part.reshape(*x.shape[:2], -1, spec.head_dim) for part in (q, k, v))
