@@ -1,7 +1,7 @@
 """A tiny config of each family, with the options of its released checkpoints, as they spell them.
 
-A family joins the agreement with transformers, the contract and the splits by a line in RELEASED.
-Windows and original contexts are shorter than the rows of those tests.
+A line in RELEASED joins the agreement with transformers, and one in DISTINCT the contract, batched
+decoding and the splits. Windows and original contexts are shorter than those tests' rows.
 """
 
 from ultrajax.config.huggingface.reading import describe
@@ -48,6 +48,24 @@ GEMMA = dict(
     rope_theta=1000.0,
     rope_local_base_freq=10.0,
     rope_scaling=dict(rope_type="linear", factor=8.0),
+)
+QWEN3_5 = dict(
+    LLAMA,
+    num_hidden_layers=3,
+    head_dim=16,
+    full_attention_interval=2,
+    attn_output_gate=True,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=6,
+    linear_value_head_dim=4,
+    rope_parameters=dict(
+        rope_type="default",
+        rope_theta=100.0,
+        partial_rotary_factor=0.25,
+        mrope_interleaved=True,
+        mrope_section=[1, 1, 0],
+    ),
 )
 
 RELEASED = {
@@ -146,7 +164,10 @@ RELEASED = {
             num_local_experts=0,
         ),
     ),
+    "qwen3_5": ("qwen3_5_text", dict(QWEN3_5, tie_word_embeddings=True)),
 }
+# The others are made of the same parts.
+DISTINCT = ["mistral", "phi3", "gemma3", "olmo2", "olmo3", "qwen3_moe", "granite", "qwen3_5"]
 
 
 def settings(name):

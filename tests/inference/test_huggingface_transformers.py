@@ -10,15 +10,19 @@ import pytest
 import tokenizers
 from safetensors.numpy import load_file
 
-from tests.inference.released import GEMMA, LLAMA, RELEASED, settings
+from tests.inference.released import LLAMA, RELEASED, settings
 from tests.inference.test_huggingface import EQUIVALENTS
 from tests.inference.theirs import greedy, load, shaken, torch, transformers
 from tests.support import FLOAT32, VOCAB, forward, random_model, text_layer, tiny_config
 from ultrajax import load_run, train
+from ultrajax.config.generation import GenerationConfig
+from ultrajax.config.huggingface.families import FAMILIES
 from ultrajax.config.huggingface.reading import describe
 from ultrajax.config.huggingface.writing import spelled_out
+from ultrajax.data.tokenizers.simple import ByteTokenizer
 from ultrajax.inference.huggingface import export_model, import_model
 from ultrajax.inference.huggingface.layouts import layout_for_export, layout_for_import
+from ultrajax.inference.huggingface.tokenizer_files import export_tokenizer, unfit_model_types
 from ultrajax.inference.huggingface.weight_files import write_weights
 from ultrajax.models.context import Context
 
@@ -115,14 +119,17 @@ def test_decoding_gives_the_same_logits_past_the_window(tmp_path, name):
 
 
 @pytest.mark.slow
-def test_the_text_model_is_taken_from_beside_a_vision_tower(tmp_path, caplog):
-    vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
-    vision |= dict(image_size=8, patch_size=4)
-    keys = dict(text_config=GEMMA, vision_config=vision, mm_tokens_per_image=4)
-    theirs = shaken("gemma3", **keys)
+@pytest.mark.parametrize(
+    ("model_type", "text"), [("gemma3", "gemma3"), ("mistral3", "mistral"), ("qwen3_5", "qwen3_5")]
+)
+def test_the_text_model_is_taken_from_beside_a_vision_tower(tmp_path, caplog, model_type, text):
+    vision = dict(hidden_size=8, intermediate_size=8, image_size=8, patch_size=4)
+    vision |= dict(num_hidden_layers=1, num_attention_heads=2, depth=1, num_heads=2)
+    keys = dict(text_config=settings(text), vision_config=vision, mm_tokens_per_image=4)
+    theirs = shaken(model_type, transformers.AutoModelForImageTextToText, **keys)
     for folder, is_original in (("original", True), ("renamed", False)):
         theirs.save_pretrained(tmp_path / folder, save_original_format=is_original)
-        with caplog.at_level(logging.INFO):
+        with caplog.at_level(logging.INFO, "ultrajax"):
             import_model(tmp_path / folder, tmp_path / f"{folder}-run")
     assert caplog.text.count("not its vision tower") == 2
     for run in ("original-run", "renamed-run"):
@@ -178,6 +185,16 @@ def test_a_trained_run_is_served_with_the_same_text(tmp_path, model, tokenizer):
     np.testing.assert_allclose(our_logits(run, tokens), their_logits(theirs, tokens), atol=1e-4)
     expected = ours.generate("to be", top_k=1, max_tokens=8)
     assert greedy(theirs, their_tokenizer, "to be", 8) == expected
+
+
+@pytest.mark.slow
+def test_no_class_imposes_its_own_tokenizer(tmp_path):
+    ours, text = ByteTokenizer(), "naïve 1234  don't\n"
+    export_tokenizer(ours, GenerationConfig(), None, tmp_path)
+    for model_type in FAMILIES.keys() - unfit_model_types(ours):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+        theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+        assert theirs(text)["input_ids"] == ours.encode(text).tolist(), model_type
 
 
 def test_a_prompt_begins_with_bos_if_theirs_does(tmp_path):

@@ -8,11 +8,11 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 
-def shaken(model_type, **keys):
+def shaken(model_type, auto_class=transformers.AutoModelForCausalLM, **keys):
     """A random model in which no gain is 1, no bias 0 and no weight negligible."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(keys))  # it edits them
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = auto_class.from_config(config)
     biases = [one for name, one in model.named_buffers() if name.endswith("correction_bias")]
     for parameter in (*model.parameters(), *biases):
         parameter.data += 0.3 * torch.randn_like(parameter)

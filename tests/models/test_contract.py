@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from etils import epath
 
+from tests.inference import released
 from tests.models.dragon_options import COMBINED, OPTIONS
 from tests.models.families import (
     BALANCED,
@@ -56,12 +57,13 @@ MODELS = {
     "dragon_alibi": DRAGON | {"rotary_embedding": "alibi", "normalization": {"affine": True}},
     "dragon_mamba": DRAGON | {key: MAMBA2[key] for key in ("sequence_kernel", "mamba")},
     **{f"dragon_{name}": DRAGON | keys for name, keys in (OPTIONS | COMBINED).items()},
+    **{name: released.our_model(name) for name in released.DISTINCT},
 }
 
 # Variants whose parts the other models cover, which the default suite leaves out.
 SLOW = {"dre", "dre_moe", "mamba2", "dragon_pope", "dragon_alibi", "dragon_mamba"}
 SLOW |= {"pattern", "valued", "mamba_pattern", "gated_delta", "balanced_moe"}
-SLOW |= {f"dragon_{name}" for name in OPTIONS}
+SLOW |= {f"dragon_{name}" for name in OPTIONS} | set(released.DISTINCT)
 
 
 def for_each_model(slow=SLOW):

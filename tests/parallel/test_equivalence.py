@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 
+from tests.inference import released
 from tests.parallel.cases import (
     ALIGNED,
     BATCH,
@@ -22,7 +23,7 @@ from tests.parallel.cases import (
     program_of,
     trained,
 )
-from tests.support import assert_trees_close, random_batch
+from tests.support import assert_trees_close, random_batch, tiny_program
 
 GPIPE = {"schedule": "gpipe"}
 VIRTUAL = {"virtual_stages_per_rank": 2}
@@ -96,6 +97,16 @@ def test_pairs_of_options(case):
 def test_every_combination(model, mode, schedule):
     keys = layout(parts=2, **MODES[mode], **SCHEDULES[schedule])
     check(model, keys | (SINGLE if mode == "single" else {}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", released.DISTINCT)
+def test_an_imported_family_under_fsdp_and_a_tensor_split(name):
+    split, whole = (
+        gradients(tiny_program(keys, model=released.our_model(name)), BATCH)
+        for keys in (layout(2, 2, fsdp=True), layout())
+    )
+    assert_same_leaves(split, whole, 1e-4)
 
 
 @pytest.mark.slow

@@ -1,6 +1,17 @@
 """Every family, in the order in which an export tries them."""
 
-from ultrajax.config.huggingface import experts, gemma, gpt2, granite, llama, mamba, olmo, phi, qwen
+from ultrajax.config.huggingface import (
+    experts,
+    gemma,
+    gpt2,
+    granite,
+    llama,
+    mamba,
+    olmo,
+    phi,
+    qwen,
+    qwen3_5,
+)
 
 _IN_ORDER = (
     llama.LLAMA,
@@ -20,6 +31,7 @@ _IN_ORDER = (
     experts.QWEN3_MOE,
     experts.GLM4_MOE,
     granite.GRANITE,
+    qwen3_5.QWEN3_5,
 )
 FAMILIES = {family.model_type: family for family in _IN_ORDER}
 WRAPPED = {wrapper: family for family in _IN_ORDER for wrapper in family.wrappers}

@@ -3,7 +3,7 @@
 import math
 
 from ultrajax.config.huggingface.family import Family, Key, Rule, Table, unsupported
-from ultrajax.config.huggingface.rows import CONVOLUTION, HEAD, Row, linear, norm, under
+from ultrajax.config.huggingface.rows import ANY_STACK, CONVOLUTION, HEAD, Row, linear, norm, under
 from ultrajax.config.mamba_mixer import MAMBA1, MAMBA2
 from ultrajax.errors import InputError
 
@@ -35,14 +35,18 @@ def _write_heads(ours: Table) -> Table:
     }
 
 
-def _tensors(*mixer: Row) -> list[Row]:
+def backbone(*layer: Row) -> list[Row]:
+    """A whole model under Mamba's names, around the rows of a layer."""
     return [
         Row("backbone.embeddings.weight", ("embedding",)),
-        *norm("backbone.layers.{}.norm", "blocks.mamba.norm"),
-        *under("backbone.layers.{}.mixer.", "blocks.mamba.mixer.", *mixer),
+        *under("backbone.layers.{}.", ANY_STACK, *norm("norm", "norm"), *layer),
         *norm("backbone.norm_f", "final_norm"),
         Row(HEAD, ("output",)),
     ]
+
+
+def _tensors(*mixer: Row) -> list[Row]:
+    return backbone(*under("mixer.", "mixer.", *mixer))
 
 
 # Of a hybrid's layers, under the names of transformers 4 and 5.

@@ -86,6 +86,7 @@ def _text_config(settings: Table) -> Table:
             raise InputError(f"architectures names {name}, which does not generate text")
     outer = re.compile(r"tie_word_embeddings|quantization_config|\w+_token_id")
     stated = {key: one for key, one in settings.items() if outer.fullmatch(key) and one is not None}
+    stated["final_logit_softcapping"] = None  # transformers applies it only without a tower
     return text | stated | {"model_type": kind, "architectures": None}
 
 

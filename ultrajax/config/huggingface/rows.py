@@ -22,9 +22,8 @@ SAME = Form(lambda array: array, lambda array: array)
 TRANSPOSED = Form(_transposed, _transposed)  # PyTorch's Linear is [outputs, inputs]
 CONVOLUTION = Form(lambda kernel: kernel.T[:, None], lambda kernel: kernel.T)  # [K, C], [C, 1, K]
 MATRIX = Form(lambda slabs: slabs.reshape(-1, slabs.shape[-1]), SAME.back)
-ZERO_CENTRED = Form(
-    lambda gain: gain - 1, lambda offset: offset + 1
-)  # no gain decays, so it is one
+# Their norm multiplies by 1 + weight. No gain is decayed, so both forms train alike.
+ZERO_CENTRED = Form(lambda gain: gain - 1, lambda offset: offset + 1)
 
 
 def head_by_head(heads: int) -> Form:
