@@ -67,6 +67,16 @@ QWEN3_5 = dict(
         mrope_section=[1, 1, 0],
     ),
 )
+NEMOTRON = dict(
+    LLAMA,
+    num_hidden_layers=4,
+    head_dim=6,
+    mamba_num_heads=4,
+    mamba_head_dim=6,
+    ssm_state_size=4,
+    n_groups=2,
+    chunk_size=4,
+)
 
 RELEASED = {
     "llama3": ("llama", dict(LLAMA, head_dim=8, rope_theta=100.0, rope_scaling=LLAMA3_ROPE)),
@@ -165,9 +175,16 @@ RELEASED = {
         ),
     ),
     "qwen3_5": ("qwen3_5_text", dict(QWEN3_5, tie_word_embeddings=True)),
+    "nemotron_h": ("nemotron_h", dict(NEMOTRON, hybrid_override_pattern="M-*-")),
+    "nemotron_h with experts": (
+        "nemotron_h",
+        dict(NEMOTRON, **SIGMOID, hybrid_override_pattern="ME*-")
+        | dict(n_group=1, topk_group=1, moe_shared_expert_intermediate_size=20, moe_latent_size=12),
+    ),
 }
 # The others are made of the same parts.
 DISTINCT = ["mistral", "phi3", "gemma3", "olmo2", "olmo3", "qwen3_moe", "granite", "qwen3_5"]
+DISTINCT += ["nemotron_h with experts"]
 
 
 def settings(name):

@@ -7,6 +7,7 @@ from ultrajax.config.huggingface import (
     granite,
     llama,
     mamba,
+    nemotron,
     olmo,
     phi,
     qwen,
@@ -32,6 +33,7 @@ _IN_ORDER = (
     experts.GLM4_MOE,
     granite.GRANITE,
     qwen3_5.QWEN3_5,
+    nemotron.NEMOTRON_H,
 )
 FAMILIES = {family.model_type: family for family in _IN_ORDER}
 WRAPPED = {wrapper: family for family in _IN_ORDER for wrapper in family.wrappers}
