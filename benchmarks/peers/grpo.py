@@ -55,7 +55,8 @@ def measure(
     with tempfile.TemporaryDirectory() as folder:
         settings = GRPOConfig(
             folder,
-            per_device_train_batch_size=prompts * group_size,
+            per_device_train_batch_size=prompts * group_size // 2,
+            gradient_accumulation_steps=2,  # to fit; all completions are still drawn at once
             num_generations=group_size,
             max_completion_length=completion_tokens,
             cache_implementation=cache,

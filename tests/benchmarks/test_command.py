@@ -35,6 +35,13 @@ def test_op_cases_compile_together_and_one_is_the_others_peer(tmp_path):
     assert (entry["case"], entry["peer_ms"], entry["peer_measured"]) == ("attention", 2.0, False)
 
 
+@pytest.mark.slow
+def test_a_grpo_step_is_checked_and_timed(tmp_path):
+    output = tmp_path / "results.json"
+    assert main(["grpo", "--no-peer", f"--output={output}"], TINY) == 0
+    assert json.loads(output.read_text())[0]["ours_ms"] > 0
+
+
 @pytest.mark.parametrize("argument", ["llama2m", "--output=missing/a.json", "--output=notes.txt"])
 def test_bad_arguments_are_refused_before_anything_runs(argument, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

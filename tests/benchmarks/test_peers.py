@@ -11,6 +11,8 @@ SIZES = {
     | dict(num_attention_heads=2, intermediate_size=64),
     "experts": dict(layers=2, width=32, heads=2, kv_heads=1, head_size=16, hidden=64)
     | dict(vocab_size=64, rows=2, length=16, experts=4, top_k=2),
+    "grpo": dict(prompts=2, group_size=2, prompt_tokens=4, completion_tokens=3, layers=1)
+    | dict(vocab_size=64, hidden_size=32, num_attention_heads=2, intermediate_size=64),
     "transformer": dict(layers=2, width=32, heads=2, kv_heads=1, head_size=16, hidden=64)
     | dict(vocab_size=64, rows=2, length=16, attention="CUDNN"),
 }
@@ -18,7 +20,7 @@ SIZES = {
 
 @pytest.mark.parametrize("peer", SIZES)
 def test_a_peer_runs_in_its_worker(peer, monkeypatch):
-    pytest.importorskip("torch")
+    pytest.importorskip("trl" if peer == "grpo" else "torch")
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling for a CPU takes a minute
     function = f"benchmarks.peers.{peer}:measure"
     measurement = Worker.peer(Peer(peer, function=function, arguments=SIZES[peer])).measure("cpu")

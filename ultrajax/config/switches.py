@@ -13,11 +13,20 @@ def switches_without_effect(config: Config) -> Iterator[str]:
     """A message for each, which says what is missing."""
     for switch, needs in _unmet_needs(config):
         yield f"{switch} = true does nothing without {needs}"
+    if _continues_rows(config) and config.dataset.trains_on_conversations():
+        yield (
+            "training.gdpo.enabled = true continues each row from its middle, which does not work "
+            'for conversations. Set training.task.type = "grpo", which completes whole prompts'
+        )
+
+
+def _continues_rows(config: Config) -> bool:
+    return config.training.gdpo.enabled and config.training.task.type == "next_token"
 
 
 def _unmet_needs(config: Config) -> Iterator[tuple[str, str]]:
     training, optimizer, pipeline = config.training, config.optimizer, config.parallel.pipeline
-    if training.gdpo.enabled and training.gdpo.group_size == 1:
+    if _continues_rows(config) and training.gdpo.group_size == 1:
         yield "training.gdpo.enabled", "training.gdpo.group_size of 2 or more, to compare samples"
     # A layer that names another optimiser, or one stage, means to turn these two off.
     if optimizer.muon.enabled and "name" not in optimizer.model_fields_set:

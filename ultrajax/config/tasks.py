@@ -52,7 +52,7 @@ class GrpoConfig(_Task):
     rewards: tuple[str, ...] = Field(min_length=1)
     """`exact_match`, `numeric`, `format`, a registered name, `file.py:name` or `module:name`."""
     reward_weights: tuple[float, ...] | None = None
-    """A factor for each reward in their sum; unset: all 1."""
+    """A factor for each reward in their sum (under GDPO, once it is normalised); unset: all 1."""
     group_size: int = Field(8, ge=2)
     """Completions of each prompt. Each is a row, so it must divide the rows of a step."""
     kl: NonNegativeFloat = 0.0
@@ -105,7 +105,7 @@ class DistillConfig(_Task):
 
     type: Literal["distill"] = "distill"
     teacher: Location
-    """A run, a checkpoint or a Hub id, of any family but with the same tokenizer."""
+    """A run or one of its checkpoints, of any family but with the same tokenizer."""
     temperature: PositiveFloat = 1.0
     """Both models' logits are divided by it, and the divergence is multiplied by its square."""
     text_weight: float = Field(0.0, ge=0, le=1)

@@ -1,6 +1,7 @@
 """Cases that a CPU runs in seconds, two of which must fail."""
 
 from benchmarks.case import Peer, op_case, step_case
+from benchmarks.cases.tasks import grpo_case
 from benchmarks.ops import random_arrays
 from ultrajax_kernels import attention
 
@@ -15,6 +16,8 @@ TINY_LLAMA = {
     "training.block_size": 16,
     "training.precision": "bfloat16",
 }
+TINY_MODEL = {key[6:]: size for key, size in TINY_LLAMA.items() if key.startswith("model.")}
+ROLLOUTS = {"prompts": 2, "group_size": 2, "prompt_tokens": 4, "completion_tokens": 4}
 ABSENT = Peer("absent", 5.0, 1.5, function="no_such_module:measure")
 
 
@@ -34,4 +37,5 @@ CASES = [
     ),
     op_case("attention", Peer("recorded", 2.0), op=attention, inputs=qkv),
     op_case("again", Peer("ourselves", case="attention"), op=attention, inputs=qkv),
+    grpo_case("grpo", ROLLOUTS, **TINY_MODEL),
 ]

@@ -66,10 +66,11 @@ def test_gdpo_leaves_out_what_is_not_valid_and_takes_several_easy_rewards():
     valid = np.tile(np.arange(6) >= 2, (3, 1))
     before = gdpo.Statistics(np.float32(0), np.float32(0))
 
-    def advantages(config, *arrays):
-        return jax.jit(functools.partial(gdpo.advantages, config))(*arrays)[0]
+    def advantages(config, *arrays, **keys):
+        return jax.jit(functools.partial(gdpo.advantages, config, **keys))(*arrays)[0]
 
-    found = advantages(GdpoConfig(easy_weight=0.5), hard, np.stack([easy, easy]), before, valid)
+    arrays = hard, np.stack([easy, easy]), before, valid
+    found = advantages(GdpoConfig(easy_weight=0.5), *arrays, factors=(2, 1, 3))
     expected = advantages(GdpoConfig(), hard[:, 2:], easy[:, 2:], before)
     np.testing.assert_allclose(found, np.pad(expected, [(0, 0), (2, 0)]), atol=1e-5)
 
@@ -177,6 +178,13 @@ def test_under_lora_the_reference_is_the_base_and_has_no_copy(tmp_path, teacher)
     base = log_probs(program.blueprint.without_adapters(state.params), inputs.batch)
     np.testing.assert_allclose(given.reference, base, atol=1e-6)
     assert np.abs(log_probs(state.params, inputs.batch) - base).max() > 1e-3
+
+
+def test_gdpo_takes_the_tasks_groups_and_never_cuts_a_conversation(tmp_path):
+    keys = {"training.gdpo.enabled": True, "dataset.chat": True}
+    assert config_of(tmp_path, GRPO, keys).training.gdpo.enabled
+    with pytest.raises(InputError, match=r'conversations\. Set training\.task\.type = "grpo"'):
+        config_of(tmp_path, {"type": "next_token"}, keys | {"training.gdpo.group_size": 2})
 
 
 def test_a_step_holds_whole_groups(tmp_path):

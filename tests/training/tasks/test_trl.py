@@ -30,7 +30,8 @@ datasets = pytest.importorskip("datasets")
 pytestmark = pytest.mark.transformers
 
 SIZES = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2)
-IDS = dict(vocab_size=257, bos_token_id=None, eos_token_id=256, pad_token_id=256)
+# No pad id: PyTorch would give that embedding no gradient.
+IDS = dict(vocab_size=257, bos_token_id=None, eos_token_id=256, pad_token_id=None)
 
 
 class Models:

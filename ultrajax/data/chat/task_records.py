@@ -69,6 +69,14 @@ class _TaskRecords:
     def _piece(self, record: dict[str, Any]) -> Piece:
         raise NotImplementedError
 
+    def _require(self, choices: FieldChoices, record: dict[str, Any], what: str) -> None:
+        names = {plain_name(str(name)) for name in record}
+        if not any(names >= {*map(plain_name, choice)} for choice in choices):
+            wanted = " or ".join(" and ".join(map(repr, choice)) for choice in choices)
+            found = ", ".join(repr(str(name)[:40]) for name in list(record)[:40]) or "none"
+            advice = "; name others in dataset.chat_fields" if self.chat else ""
+            raise InputError(f"{what} needs {wanted}. Its fields are {found}{advice}.")
+
     def _plain(self, value: Any) -> str:
         if not isinstance(value, str):
             raise InputError("the record holds messages, which need dataset.chat = true.")
@@ -83,7 +91,7 @@ class Preferences(_TaskRecords):
         return [self.fields[-2:] if self.fields else _REPLY_FIELDS]
 
     def _piece(self, record: dict[str, Any]) -> Piece:
-        _require(self.field_choices, record, "a preference record")
+        self._require(self.field_choices, record, "a preference record")
         fields = RecordFields(record)
         chosen, rejected = map(fields.take, self.field_choices[0])
         if chosen is None or rejected is None or chosen == rejected:
@@ -112,7 +120,7 @@ class Prompts(_TaskRecords):
         return [self.fields[:1]] if self.fields else [[name] for name in _PROMPT_FIELDS]
 
     def _piece(self, record: dict[str, Any]) -> Piece:
-        _require(self.field_choices, record, "a prompt")
+        self._require(self.field_choices, record, "a prompt")
         fields = RecordFields(record)
         if (prompt := _prompt(fields, self.fields)) is None:
             return Piece("", "", 0)
@@ -144,16 +152,6 @@ def encode_pair(
 
 def encode_text(text: str, tokenizer: Tokenizer) -> np.ndarray:
     return np.append(np.array(tokenizer.prefix_ids, np.int32), tokenizer.encode(text))
-
-
-def _require(choices: FieldChoices, record: dict[str, Any], what: str) -> None:
-    names = {plain_name(str(name)) for name in record}
-    if not any(names >= {*map(plain_name, choice)} for choice in choices):
-        wanted = " or ".join(" and ".join(map(repr, choice)) for choice in choices)
-        found = ", ".join(repr(str(name)[:40]) for name in list(record)[:40]) or "none"
-        raise InputError(
-            f"{what} needs {wanted}. Its fields are {found}; name others in dataset.chat_fields."
-        )
 
 
 def _prompt(fields: RecordFields, names: Sequence[str] | None) -> Any:

@@ -6,6 +6,7 @@ Shapes: R rows of T tokens. Each gives a prompt of P tokens, and G samples of K 
 import dataclasses
 import logging
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -51,10 +52,12 @@ def advantages(
     easy: jax.Array,
     before: Statistics,
     valid: jax.Array | None = None,
+    factors: Sequence[float] = (1, 1),
 ) -> tuple[jax.Array, Statistics]:
     """Rewards [R, G] -> advantages [R, G]. Each reward is normalised on its own, in its group.
 
-    Several `easy` rewards are [rewards, R, G]. A sample that is not `valid` counts for nothing.
+    Several `easy` rewards are [rewards, R, G]. `factors` weigh the hard one and each easy one.
+    A sample that is not `valid` counts for nothing.
     """
     epsilon = max(config.norm_epsilon, 1e-12)
 
@@ -64,8 +67,9 @@ def advantages(
 
     hard, easy = (jnp.where(jnp.isnan(reward), 0, reward) for reward in (hard, easy))
     easy = normalised(jnp.where(hard >= _threshold(config, hard, valid), easy, 0))
-    easy = easy.sum(0) if easy.ndim == 3 else easy
-    summed = config.hard_weight * normalised(hard) + config.easy_weight * easy
+    each_easy = zip(factors[1:], easy.reshape(-1, *hard.shape), strict=True)
+    easy = sum((factor * reward for factor, reward in each_easy), jnp.zeros_like(hard))
+    summed = config.hard_weight * factors[0] * normalised(hard) + config.easy_weight * easy
     decay = jnp.where(before.deviation > 0, config.advantage_ema_decay, 0)
     mean = decay * before.mean + (1 - decay) * summed.mean(where=valid)
     deviation = decay * before.deviation + (1 - decay) * jnp.sqrt(summed.var(where=valid) + epsilon)

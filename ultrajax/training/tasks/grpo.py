@@ -129,8 +129,14 @@ class Grpo(Task):
         aux: Aux = {}
         if training.gdpo.enabled:
             hard, easy = rewards[..., 0], jnp.moveaxis(rewards[..., 1:], -1, 0)
-            before = state.methods[gdpo.Gdpo.name]
-            advantages, statistics = gdpo.advantages(training.gdpo, hard, easy, before, valid)
+            advantages, statistics = gdpo.advantages(
+                training.gdpo,
+                hard,
+                easy,
+                state.methods[gdpo.Gdpo.name],
+                valid,
+                self._factors.tolist(),
+            )
             advantages, aux = training.gdpo.policy_weight * advantages, statistics.as_aux()
         else:
             advantages = group_advantages(rewards @ self._factors, valid, keys.scale_rewards)
