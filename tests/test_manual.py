@@ -22,10 +22,20 @@ SIZES = {
     "transformer": ["n_embd=16", "n_head=2", "n_kv_head=2", "intermediate_size=16"],
     "dragon": ["n_embd=16", "mlp_internal_dim_multiplier=2"],
 }
+TASK_SIZES = {
+    "dpo": ["training.block_size=64"],
+    "grpo": ["training.task.group_size=2", "training.task.max_completion_tokens=4"],
+}
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
 USERS_FILES = {
     "notes.txt": "To be, or not to be: that is the question.\n" * 40,
     "conversations.jsonl": (json.dumps({"messages": TURNS}) + "\n") * 40,
+    "preferences.jsonl": "".join(
+        json.dumps({"prompt": f"{n}?", "chosen": "Ho", "rejected": "No"}) + "\n" for n in range(40)
+    ),
+    "prompts.jsonl": "".join(
+        json.dumps({"prompt": f"{n}?", "answer": n}) + "\n" for n in range(40)
+    ),
     "questions.txt": "Who?\n",
     "wide.toml": "model.n_embd = 256",
     "text.toml": 'extends = "quickstart"',
@@ -81,7 +91,8 @@ def shrunk(command, arguments, capsys):
     routes = model.get("dre", {}).get("enabled", False)  # which the first layer never does
     sizes = [] if is_imported else tiny_model(model["architecture"], 1 + routes)
     text = [] if config["dataset"]["type"] == "custom" else TEXT
-    return [*arguments, *sizes, *overrides(*SHORT, *text)]
+    task = TASK_SIZES.get(config["training"]["task"]["type"], [])
+    return [*arguments, *sizes, *overrides(*SHORT, *text, *task)]
 
 
 @pytest.mark.parametrize("page", sorted(filter(our_commands, PAGES)))
@@ -90,7 +101,9 @@ def test_a_pages_commands_run(page, home, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hi\n")))
     for words in our_commands(page):
         command, *arguments = ["train", *words] if words[0].startswith("-") else words
-        for run in re.findall(r"(?:--run |init_checkpoint_path=)(\S+)", " ".join(arguments)):
+        for run in re.findall(
+            r"(?:--run |init_checkpoint_path=|teacher=)(\S+)", " ".join(arguments)
+        ):
             if not Path(run).exists():
                 shutil.copytree("trained", run)
         if command in ("train", "sweep", "plan"):

@@ -105,7 +105,7 @@ class DistillConfig(_Task):
 
     type: Literal["distill"] = "distill"
     teacher: Location
-    """A run or one of its checkpoints, of any family but with the same tokenizer."""
+    """A run, a checkpoint or a Hub id, of any family but with the same tokenizer."""
     temperature: PositiveFloat = 1.0
     """Both models' logits are divided by it, and the divergence is multiplied by its square."""
     text_weight: float = Field(0.0, ge=0, le=1)

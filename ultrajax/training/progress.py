@@ -41,6 +41,7 @@ class Progress:
 
     def show(self, step: int, values: Mapping[str, float]) -> None:
         parts = [f"loss {values['loss']:.4f}", f"{values['tokens_per_s']:,.0f} tokens/s"]
+        parts[1:1] = [f"{key} {values[key]:.3f}" for key in ("reward", "accuracy") if key in values]
         if "mfu" in values:
             parts.append(f"MFU {values['mfu']:.1%}")
         if self._end:

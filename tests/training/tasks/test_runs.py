@@ -9,12 +9,14 @@ import sys
 import numpy as np
 import pytest
 
+from tests.data.small_tokenizers import byte_level
 from tests.models.families import DRAGON, MAMBA1
-from tests.support import assert_same_run, logged, saved_arrays
+from tests.support import TRANSFORMER, assert_same_run, logged, saved_arrays
 from tests.training.runs import by_name
 from tests.training.tasks.cases import GRPO, config_of
 from ultrajax import InputError, load_run, train
 from ultrajax.errors import UltrajaxError
+from ultrajax.inference.huggingface import export_model
 
 slow = pytest.mark.slow
 KILLED_AFTER_STEP_5 = """
@@ -120,6 +122,22 @@ def test_a_resume_keeps_its_task(tmp_path):
             train(run_in(tmp_path, "run", GRPO | {key: value}))
     with pytest.raises(InputError, match="kept no reference"):
         train(run_in(tmp_path, "run", GRPO | {"kl": 0.1}, by_name(run)))
+
+
+@slow
+def test_a_teacher_may_be_a_models_files_and_end_its_texts_otherwise(tmp_path, monkeypatch):
+    def tokenizer(eos):
+        (folder := tmp_path / eos).mkdir(exist_ok=True)
+        byte_level(folder, ["<end>", "<turn>"], eos_token=f"<{eos}>")
+        return {"type": "hugging_face", "name": str(folder)}
+
+    run = teacher_in(tmp_path, keys={"dataset.tokenizer": tokenizer("end")}, model=TRANSFORMER)
+    export_model(run, tmp_path / "files")
+    task = {"type": "distill", "teacher": str(tmp_path / "files")}
+    for step in (1, 2):  # and a resume may have to import it anew
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / f"cache{step}"))
+        keys = {"dataset.tokenizer": tokenizer("turn"), "training.stop_at_step": step}
+        assert train(run_in(tmp_path, "student", task, keys)).step == step
 
 
 @slow

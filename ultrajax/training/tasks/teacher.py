@@ -6,12 +6,14 @@ from collections.abc import Iterator
 import jax
 
 from ultrajax.config import Config
+from ultrajax.config.huggingface.reading import names_model
 from ultrajax.config.inherited import run_around
 from ultrajax.config.parallel_sizes import tensor_faults
 from ultrajax.data.cache import digest
 from ultrajax.data.tokenizers import Tokenizer, load_tokenizer
 from ultrajax.engine.forward import Forward
 from ultrajax.errors import InputError, UltrajaxError, failure
+from ultrajax.inference.huggingface import as_run
 from ultrajax.inference.loading import param_shapes, restore_params
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.weights import Params
@@ -25,10 +27,10 @@ class Teacher:
     params: Params  # once they are loaded
 
     def __init__(self, location: str, config: Config, student: Forward) -> None:
-        """Reads only the run's config."""
+        """Reads only the run's config, once a Hub model is imported."""
         with _naming_the_key():
-            self._path = location
-            run = run_around(location) or find_checkpoint(location).run
+            self._path, self._is_imported = as_run(location), names_model(location)
+            run = run_around(self._path) or find_checkpoint(self._path).run
             model, vocab_size = read_config(run).model, read_info(run)["vocab_size"]
             self.blueprint = Blueprint(model, vocab_size).for_inference()
             longest, known = config.training.longest_row(), self.blueprint.max_positions
@@ -50,7 +52,7 @@ class Teacher:
             checkpoint = find_checkpoint(self._path, locks=locks)
             if len({*process_group.gather("teacher", checkpoint.step)}) > 1:
                 raise UltrajaxError("it is still training; name one of its checkpoints.")
-            if load_tokenizer(tokenizer_dir(checkpoint.run)).fingerprint != tokenizer.fingerprint:
+            if _vocabulary(load_tokenizer(tokenizer_dir(checkpoint.run))) != _vocabulary(tokenizer):
                 raise InputError(
                     f"{checkpoint.run} has another tokenizer than this run, so its token ids mean "
                     "other things. For a new model, take the teacher's: dataset.tokenizer = "
@@ -58,7 +60,14 @@ class Teacher:
                 )
             forward = self.forward
             self.params = restore_params(checkpoint, forward.partitioner, forward.mode.dtype)
+            if self._is_imported:  # Each import writes other files, but its name tells the version.
+                return checkpoint.run.name
             return f"step {checkpoint.step}, {digest(read_manifest(checkpoint.path).files)[:12]}"
+
+
+def _vocabulary(tokenizer: Tokenizer) -> tuple[int, str]:
+    """A base model and its chat model share it, though they end a text with other tokens."""
+    return tokenizer.vocab_size, tokenizer.spell(range(tokenizer.vocab_size))
 
 
 @contextlib.contextmanager
