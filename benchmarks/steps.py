@@ -18,6 +18,7 @@ from benchmarks.profiling import print_profile
 from benchmarks.stepping import Stepper, random_batch
 from benchmarks.threads import compilers
 from benchmarks.timing import Measurement
+from ultrajax.models.lora import factor_names
 from ultrajax.training.fitting import Fitter
 from ultrajax.training.memory import device_memory
 from ultrajax.training.peak_flops import peak_flops
@@ -113,7 +114,16 @@ def preset_program(preset: str, overrides: Mapping[str, Any]) -> Program:
 
 def _check(sides: Sequence[tuple[Program, Any]]) -> str | None:
     state = sides[0][0].init_state()
-    ours, reference = (gradients(state, random_batch(side)) for side, gradients in sides)
+    if lora := sides[0][0].blueprint.lora:  # While B is zero, so is the gradient of A.
+        normal = np.random.default_rng(0).standard_normal
+        for name in (factor_names(target)[1] for target in lora.targets):
+            state.params[name] += 0.01 * normal(state.params[name].shape, np.float32)
+
+    def held_by(side: Program) -> Any:
+        """The reference has its frozen weights in float32."""
+        return jax.tree.map(lambda one, like: one.astype(like.dtype), state, side.state_shapes())
+
+    ours, reference = (gradients(held_by(side), random_batch(side)) for side, gradients in sides)
     return disagreement("loss", ours[0], reference[0], LOSS_TOLERANCE) or disagreement(
         "gradient", ours[1], reference[1], GRADIENT_TOLERANCE
     )

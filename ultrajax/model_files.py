@@ -10,6 +10,8 @@ from ultrajax.errors import InputError, failure
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 DEFINITION, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # PEFT's
+ADAPTER_PREFIX = "base_model.model."  # of the names in its weights
 
 
 class ModelFiles:

@@ -13,6 +13,8 @@ SIZES = {
     | dict(vocab_size=64, rows=2, length=16, experts=4, top_k=2),
     "grpo": dict(prompts=2, group_size=2, prompt_tokens=4, completion_tokens=3, layers=1)
     | dict(vocab_size=64, hidden_size=32, num_attention_heads=2, intermediate_size=64),
+    "lora": dict(rows=2, length=8, rank=2, layers=1, vocab_size=64, hidden_size=32)
+    | dict(num_attention_heads=2, intermediate_size=64),
     "transformer": dict(layers=2, width=32, heads=2, kv_heads=1, head_size=16, hidden=64)
     | dict(vocab_size=64, rows=2, length=16, attention="CUDNN"),
 }

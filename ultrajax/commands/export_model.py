@@ -15,6 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="float32",
         help="type of the written weights (default: float32, which loses nothing)",
     )
+    parser.add_argument(
+        "--adapter",
+        action="store_true",
+        help="write model.lora's adapters alone, in PEFT's layout, instead of adding them in",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -22,7 +27,14 @@ def run(args: argparse.Namespace) -> None:
 
     from ultrajax.inference.huggingface import export_model
 
-    export_model(args.run, args.output_dir, step=args.step, dtype=args.dtype, ema=args.ema)
+    export_model(
+        args.run,
+        args.output_dir,
+        step=args.step,
+        dtype=args.dtype,
+        ema=args.ema,
+        adapter=args.adapter,
+    )
 
 
 def stay_on_the_host() -> None:

@@ -9,6 +9,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--source", required=True, metavar="HUB_ID_OR_DIR", help="a Hub model's id, or a folder"
     )
+    parser.add_argument(
+        "--base",
+        metavar="HUB_ID_OR_DIR",
+        help="the model under a PEFT adapter (default: the one that the adapter names)",
+    )
     parser.add_argument("--output_dir", required=True, metavar="DIR", help="a new or empty folder")
 
 
@@ -17,4 +22,4 @@ def run(args: argparse.Namespace) -> None:
 
     from ultrajax.inference.huggingface import import_model
 
-    import_model(args.source, args.output_dir)
+    import_model(args.source, args.output_dir, base=args.base)

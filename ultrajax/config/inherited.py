@@ -29,8 +29,8 @@ def with_inherited(table: Table, *, always: bool = False) -> Table:
     if names_model(source):
         return _over_model(table, source)
     if run is None:
-        return table
-    info, config = (parse_json(read_text(run / name), str(run / name)) for name in RUN_FILES)
+        return _over_own_run(table, source)
+    info, config = (_read(run, name) for name in RUN_FILES)
     if not isinstance(info, dict) or not (
         always or "imported_from" in info or not _describes_model(table)
     ):
@@ -41,6 +41,25 @@ def with_inherited(table: Table, *, always: bool = False) -> Table:
                 tokenizer = {"type": "run", "path": str(run)}
             return _over(table, model, tokenizer)
     return table
+
+
+def _over_own_run(table: Table, source: str) -> Table:
+    """A run that has begun knows its model, also after `source` has been moved or deleted."""
+    match table:
+        case {"training": {"resume_run_dir": str(own)}} | {"logging": {"output_dir": str(own)}}:
+            if run := run_around(own):
+                match as_table(_read(run, "config.json"), [], str(run)):
+                    case {
+                        "training": {"init_checkpoint_path": start},
+                        "model": dict(model),
+                        "dataset": {"tokenizer": dict(tokenizer)},
+                    } if start == source:
+                        return _over(table, model, tokenizer)
+    return table
+
+
+def _read(run: Any, name: str) -> Any:
+    return parse_json(read_text(run / name), str(run / name))
 
 
 def _over_model(table: Table, source: str) -> Table:

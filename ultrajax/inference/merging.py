@@ -1,15 +1,17 @@
-"""A checkpoint's weights as plain float32 matrices: decoded, and with their adapters added in."""
+"""A checkpoint's weights as plain matrices: decoded, and with their adapters added in."""
 
-import functools
-from collections.abc import Iterator
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.linear import EncodedMatrix
 from ultrajax.models.lora import Lora
-from ultrajax.runs.checkpoints import restore
 from ultrajax.runs.directory import read_config, read_info
 from ultrajax.runs.lookup import CheckpointRef
 
@@ -19,22 +21,51 @@ def stored_lora(checkpoint: CheckpointRef) -> Lora | None:
     return Blueprint(model, read_info(checkpoint.run)["vocab_size"]).lora if model.lora else None
 
 
-def merged_layers(
-    checkpoint: CheckpointRef, lora: Lora, name: str, adds_adapter: bool = True
-) -> Iterator[jax.Array]:
-    """Each layer of a declared weight, or the whole of one that is not stacked.
+@dataclasses.dataclass(frozen=True)
+class Merged(Mapping[str, Any]):
+    """The weights that the layers declare. As in `stored_arrays`, an index reads only its part."""
 
-    The stack waits on the host, so that the device holds one layer at a time.
-    """
-    parts = lora.parts(name) if adds_adapter else lora.base_parts(name)
-    like = {f"params/{part}": lora.weights[part].stored_like for part in parts}
-    arrays = restore(checkpoint, like, on_host=True)
-    assemble = functools.partial(lora.matrix if adds_adapter else lora.base, name)
-    layers = lora.weights[parts[0]].layers
-    for index in range(len(layers)) if layers else [...]:
-        yield _decoded(assemble({part: arrays[f"params/{part}"][index] for part in parts}))
+    lora: Lora
+    stored: Mapping[str, Any]  # by the names of `lora.weights`
+    adds_adapters: bool = True
+
+    def __getitem__(self, name: str) -> Any:
+        parts = self.lora.parts(name) if self.adds_adapters else self.lora.base_parts(name)
+        arrays = {part: self.stored[part] for part in parts}
+        return arrays[name] if parts == [name] else _Matrices(self, name, arrays)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.lora.declared
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.lora.declared)
+
+    def __len__(self) -> int:
+        return len(self.lora.declared)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Matrices:
+    """A projection in float32. An index begins with the layer and the expert, if it picks any."""
+
+    merged: Merged
+    name: str
+    arrays: Mapping[str, Any]
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        return self[()]
+
+    def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:
+        lora = self.merged.lora
+        leading = tuple(itertools.takewhile(lambda one: isinstance(one, int), index))
+        parts = {
+            part: np.asarray(array[leading]).astype(lora.weights[part].dtype)
+            for part, array in self.arrays.items()
+        }
+        assemble = lora.matrix if self.merged.adds_adapters else lora.base
+        return np.asarray(_decoded(assemble(self.name, parts)))[index[len(leading) :]]
 
 
 @jax.jit
-def _decoded(matrix: jax.Array | EncodedMatrix) -> jax.Array:
-    return (matrix.decoded() if isinstance(matrix, EncodedMatrix) else matrix).astype(jnp.float32)
+def _decoded(matrix: EncodedMatrix) -> jax.Array:
+    return matrix.decoded().astype(jnp.float32)

@@ -32,8 +32,8 @@ def stage_weights(partitioner: Partitioner, params: Params) -> StageWeights:
     """Runs on each device, once in a step. Its transpose sends the gradients back."""
     stages = partitioner.stages
     held = StageWeights({}, [{} for _ in partitioner.groups[::stages]])
-    for name, weight in partitioner.blueprint.weights.items():
-        part = params[name]
+    for name in filter(params.__contains__, partitioner.blueprint.weights):
+        part, weight = params[name], partitioner.blueprint.weights[name]
         axis = (
             weight.axes.index("embed") if STAGE_AXIS in partitioner.embed_mesh_axes(name) else None
         )

@@ -221,16 +221,14 @@ def restore(
     ref: CheckpointRef,
     like: Mapping[str, jax.ShapeDtypeStruct],
     optional: Collection[str] = (),
-    on_host: bool = False,
 ) -> dict[str, jax.Array]:
     """Reads the arrays named in `like`, in its dtypes and onto its shardings.
 
-    A name in `optional` that the checkpoint lacks is left out of the result. `on_host` gives
-    whole NumPy arrays. A shape in `like` may be padded for its sharding.
+    A name in `optional` that the checkpoint lacks is left out of the result. A shape in `like` may
+    be padded for its sharding.
     """
     import jax
     import jax.numpy as jnp
-    import numpy as np
     import orbax.checkpoint as ocp
 
     from ultrajax.parallel.padding import trimmed
@@ -240,9 +238,7 @@ def restore(
     require_shapes(ref, wanted)
     default = jnp.zeros(()).sharding if any(w.sharding is None for w in wanted.values()) else None
     arguments = {
-        name: ocp.RestoreArgs(np.ndarray, want.dtype)
-        if on_host
-        else ocp.ArrayRestoreArgs(
+        name: ocp.ArrayRestoreArgs(
             restore_type=jax.Array,
             sharding=want.sharding or default,
             global_shape=want.shape,

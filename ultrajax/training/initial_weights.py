@@ -11,14 +11,15 @@ import jax
 import numpy as np
 
 from ultrajax.errors import InputError
-from ultrajax.inference.merging import merged_layers, stored_lora
+from ultrajax.inference.merging import Merged, stored_lora
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.lora import Lora, factor_names
 from ultrajax.models.weights import Params, Weight
 from ultrajax.parallel.padding import padded
-from ultrajax.runs.checkpoints import restore
+from ultrajax.runs.checkpoints import require_shapes, restore
 from ultrajax.runs.directory import read_info
 from ultrajax.runs.launch import CheckpointRef, Launch
+from ultrajax.runs.slices import stored_arrays
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +43,14 @@ def read_weights(
         if not merges and _bits(ours, name) == _bits(theirs, name):
             as_stored += ours.base_parts(name) if ours else [name]
             continue
-        if theirs:
-            _require_shape(checkpoint, name, blueprint.declared[name], theirs)
-            layers = merged_layers(checkpoint, theirs, name, merges)
-        else:
-            layers = _plain_layers(checkpoint, name, blueprint.declared[name])
-        params |= _converted(blueprint, name, layers, shapes)
+        weight = blueprint.declared[name]
+        _require_shape(checkpoint, name, weight, theirs)
+        parts = theirs.parts(name) if theirs else [name]
+        with stored_arrays(checkpoint, {part: f"params/{part}" for part in parts}) as stored:
+            values = (Merged(theirs, stored, merges) if theirs else stored)[name]
+            indices = np.ndindex(weight.shape[: bool(weight.layers)])
+            layers = (np.asarray(values[index]) for index in indices)
+            params |= _converted(blueprint, name, layers, shapes)
     arrays = restore(checkpoint, {f"params/{name}": shapes[name] for name in as_stored})
     return params | {name: arrays[f"params/{name}"] for name in as_stored}
 
@@ -75,16 +78,15 @@ def _bits(lora: Lora | None, name: str) -> int | None:
     return lora.config.base_bits if lora and name in lora.block_axes else None
 
 
-def _require_shape(checkpoint: CheckpointRef, name: str, weight: Weight, theirs: Lora) -> None:
+def _require_shape(
+    checkpoint: CheckpointRef, name: str, weight: Weight, theirs: Lora | None
+) -> None:
+    if theirs is None:
+        return require_shapes(checkpoint, {f"params/{name}": weight.stored_like})
     found = theirs.declared.get(name)
     if found is None or found.shape != weight.shape:
         fault = f"has shape {found.shape}, not {weight.shape}" if found else "is missing"
         raise InputError(f"The checkpoint {checkpoint.path} does not fit:\n  {name} {fault}")
-
-
-def _plain_layers(checkpoint: CheckpointRef, name: str, weight: Weight) -> Iterable[Any]:
-    [values] = restore(checkpoint, {f"params/{name}": weight.stored_like}, on_host=True).values()
-    return values if weight.layers else [values]
 
 
 def _converted(blueprint: Blueprint, name: str, layers: Iterable[Any], shapes: Shapes) -> Params:

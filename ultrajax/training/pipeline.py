@@ -45,6 +45,7 @@ class _Group:
         step: Step,
         index: int,
         held: StageWeights,
+        frozen: StageWeights,
         received: Activations,
         piece: Tokens,
         config: PipelineConfig,
@@ -55,7 +56,7 @@ class _Group:
         self._is_last = index == len(partitioner.groups) - 1
         self._objective, self._step = objective.in_mode(first_layer=self._layers.start), step
         self.chunk = index // partitioner.stages
-        self._held = held
+        self._held, self._frozen = held, frozen.of_chunk(self.chunk)
         self._condenses = config.sends_summaries and not self._is_last
         self._summary_type = _TRANSPORT_TYPES.get(
             config.cache.transport_dtype, objective.mode.dtype
@@ -68,7 +69,7 @@ class _Group:
 
     def _run(self, weights: Params, x: Activations, piece: Tokens) -> tuple[Any, Aux]:
         objective, step = self._objective, self._step
-        model, ctx = objective.bind(weights), objective.context(piece, step)
+        model, ctx = objective.bind(self._frozen | weights), objective.context(piece, step)
         if self._layers.start == 0:
             x = model.embed(ctx)
         x, _, aux = model.layers(x, [None] * len(self._layers), ctx, self._layers)
@@ -83,7 +84,7 @@ class _Group:
             return _Forward(y, (kept, None), jnp.float32(0), aux, {})
 
         def head(shared: Params, y: Activations) -> tuple[jax.Array, tuple[jax.Array, Aux]]:
-            model = self._objective.bind(shared | held.chunks[self.chunk])
+            model = self._objective.bind(self._frozen | shared | held.chunks[self.chunk])
             loss, figures = self._objective.loss(model, model.features(y), piece, self._step)
             return self._objective.scaled(loss, self._step), (loss, figures)
 
@@ -118,10 +119,12 @@ class Pipeline:
         self, params: Params, tokens: Tokens, carry: Carry | None, step: Step
     ) -> tuple[Totals, None]:
         partitioner = self.objective.partitioner
-        held, send_back = jax.vjp(functools.partial(stage_weights, partitioner), params)
+        unfrozen = partitioner.blueprint.unfrozen(params)
+        held, send_back = jax.vjp(functools.partial(stage_weights, partitioner), unfrozen)
+        frozen = stage_weights(partitioner, {k: v for k, v in params.items() if k not in unfrozen})
         batch_size = len(tokens.inputs) // self.micro_batches
         slices = schedule.even_ranges(batch_size, self.config.microbatches)
-        groups = self._groups(held, tokens, step, sorted({len(rows) for rows in slices}))
+        groups = self._groups(held, frozen, tokens, step, sorted({len(rows) for rows in slices}))
         wire = PackedBuffers(group.shapes.sent for group in groups.values())
         stash = PackedBuffers(group.shapes.kept for group in groups.values())
 
@@ -166,14 +169,14 @@ class Pipeline:
         return Totals(last.loss, send_back(last.grads)[0], last.aux), None
 
     def _groups(
-        self, held: StageWeights, tokens: Tokens, step: Step, sizes: list[int]
+        self, held: StageWeights, frozen: StageWeights, tokens: Tokens, step: Step, sizes: list[int]
     ) -> dict[tuple[int, int], _Group]:
         """By index and slice size. Padding the shorter slices would count in the auxiliary sums."""
         groups = {}
         for rows in sizes:
             x, piece = None, _rows(tokens, 0, rows)
             for index in range(self.config.groups):
-                group = _Group(self.objective, step, index, held, x, piece, self.config)
+                group = _Group(self.objective, step, index, held, frozen, x, piece, self.config)
                 groups[index, rows], x = group, zeros_like(group.shapes.sent)
         return groups
 

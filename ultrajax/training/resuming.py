@@ -2,12 +2,15 @@
 
 import dataclasses
 import logging
+import os
 
 import jax.numpy as jnp
 from etils import epath
 
 from ultrajax.config import Config
+from ultrajax.config.inherited import run_around
 from ultrajax.config.methods import RateTarget
+from ultrajax.config.tokenizer import TokenizerConfig
 from ultrajax.data.tokenizers import Tokenizer, load_tokenizer
 from ultrajax.errors import InputError
 from ultrajax.optim import schedules
@@ -43,12 +46,23 @@ def with_rows_of_run(config: Config, checkpoint: CheckpointRef) -> Config:
 
 
 def fitted_tokenizer(config: Config, run: epath.Path | None) -> Tokenizer | None:
-    """That of a run of format 1, whose files may now be read otherwise, and so fit another."""
+    """The run's own, where the config could not give it again.
+
+    Its base may be gone. The files of a format-1 run may now be read otherwise, and fit another.
+    """
     keys = config.dataset.tokenizer
+    if run is not None and _is_from_lost_folder(keys):
+        return load_tokenizer(tokenizer_dir(run))
     is_fitted = keys.type in ("char", "rust_bpe") and config.dataset.type != "dummy"
     if run is None or not is_fitted or keys.vocab_path:
         return None
     return load_tokenizer(tokenizer_dir(run)) if first_format(read_info(run)) == 1 else None
+
+
+def _is_from_lost_folder(keys: TokenizerConfig) -> bool:
+    if keys.type == "run":
+        return run_around(keys.path) is None
+    return keys.type == "hugging_face" and os.path.isabs(keys.name) and not os.path.isdir(keys.name)
 
 
 def without_rate_jump(launch: Launch, program: Program) -> Launch:

@@ -11,7 +11,7 @@ from ultrajax.config.layers import as_table, drop_unset
 from ultrajax.config.root import Config
 from ultrajax.config.run_layout import RunLayoutConfig
 from ultrajax.errors import InputError
-from ultrajax.model_files import CONFIG, DEFINITION, ModelFiles, valid_ids
+from ultrajax.model_files import ADAPTER_CONFIG, CONFIG, DEFINITION, ModelFiles, valid_ids
 
 OWN_TYPE, OWN_VERSION = "ultrajax", 1
 
@@ -31,7 +31,8 @@ def names_model(source: str) -> bool:
     path = os.path.expanduser(source)
     if os.path.exists(path):
         is_run = os.path.exists(os.path.join(path, "run.json"))
-        return os.path.isfile(os.path.join(path, CONFIG)) and not is_run
+        configs = (os.path.join(path, name) for name in (CONFIG, ADAPTER_CONFIG))
+        return any(map(os.path.isfile, configs)) and not is_run
     match = _HUB_ID.fullmatch(source)
     return bool(match and match[1] != RunLayoutConfig().base_dir and not os.path.exists(match[1]))
 
@@ -39,6 +40,8 @@ def names_model(source: str) -> bool:
 def settings_of(files: ModelFiles) -> Table:
     if settings := files.table(CONFIG):
         return settings
+    if files.file(ADAPTER_CONFIG) is not None:
+        raise InputError(f"{files.name} is an adapter: make a run of it with `ultrajax import`.")
     raise InputError(f"{files.name} has no {CONFIG}, or there is no such folder or Hub model.")
 
 

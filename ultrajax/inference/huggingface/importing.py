@@ -15,11 +15,12 @@ from ultrajax.config.loading import revised
 from ultrajax.data.tokenizers import Tokenizer
 from ultrajax.errors import failure
 from ultrajax.files import locked, new_folder
+from ultrajax.inference.huggingface.adapter_import import Adapter
 from ultrajax.inference.huggingface.layouts import Imported, layout_for_import
-from ultrajax.inference.huggingface.packing import Packing
+from ultrajax.inference.huggingface.packing import Arrays, Packing
 from ultrajax.inference.huggingface.tokenizer_files import import_tokenizer, sampling_keys
 from ultrajax.inference.huggingface.weight_files import WeightFiles
-from ultrajax.model_files import CONFIG, ModelFiles
+from ultrajax.model_files import ADAPTER_CONFIG, CONFIG, ModelFiles
 from ultrajax.runs import layout
 from ultrajax.runs.files import absolute, write_json
 from ultrajax.runs.slices import new_checkpoint
@@ -28,28 +29,40 @@ from ultrajax.user_cache import user_cache
 logger = logging.getLogger(__name__)
 
 
-def import_model(source: str | os.PathLike[str], output_dir: str | os.PathLike[str]) -> None:
+def import_model(
+    source: str | os.PathLike[str],
+    output_dir: str | os.PathLike[str],
+    *,
+    base: str | os.PathLike[str] | None = None,
+) -> None:
     """Makes a run in a new or empty folder from a Hub model's id or a folder of its files.
 
-    The config and the tokenizer are checked before any weight is fetched.
+    The config and the tokenizer are checked before any weight is fetched. `source` may be an
+    adapter in PEFT's layout, and `base` then replaces the model that it names.
     """
-    files = ModelFiles(source)
+    given = ModelFiles(source)
+    is_adapter = base or (given.file(CONFIG) is None and given.file(ADAPTER_CONFIG) is not None)
+    adapter = Adapter(given, os.fspath(base) if base else None) if is_adapter else None
+    files = adapter.base if adapter else given
     with new_folder(output_dir, "output_dir") as folder:
         model = layout_for_import(settings_of(files), f"{CONFIG} of {files.name}")
         blueprint, run = model.blueprint, epath.Path(folder)
         tokenizer = import_tokenizer(files, model.description)
+        tokenizer = adapter.tokenizer(tokenizer, model) if adapter else tokenizer
         tokenizer.save(run / layout.TOKENIZER)
+        lora, factors = adapter.read(model) if adapter else (None, {})
         section = {
+            "model": {"lora": lora},
             "dataset": {"tokenizer": _section(tokenizer, output_dir)},
             "generation": sampling_keys(tokenizer.extras.generation),
         }
         write_json(run / layout.CONFIG, revised(model.description.config, section).to_dict())
 
         logger.info("Reading %s parameters from %s.", f"{blueprint.parameter_count:,}", files.name)
-        _copy_weights(files, model, run / layout.CHECKPOINTS / "0")
+        _copy_weights(files, model, factors, run / layout.CHECKPOINTS / "0")
         info = {
             "format_version": layout.FORMAT_VERSION,
-            "imported_from": str(files.folder.resolve()) if files.folder else files.name,
+            "imported_from": _origin(given),
             # No dataset has this fingerprint, so no trainer can take the run for one to resume.
             "identity": {
                 "tokenizer": tokenizer.fingerprint,
@@ -58,7 +71,7 @@ def import_model(source: str | os.PathLike[str], output_dir: str | os.PathLike[s
             },
             "parameters": blueprint.parameter_count,
             "vocab_size": blueprint.vocab_size,
-        }
+        } | ({"base_model": _origin(files)} if adapter else {})
         write_json(run / layout.INFO, info)
     logger.info("Imported into %s.", output_dir)
 
@@ -87,7 +100,13 @@ def as_run(source: str) -> str:
     return str(run)
 
 
-def _copy_weights(files: ModelFiles, model: Imported, checkpoint: epath.Path) -> None:
+def _origin(files: ModelFiles) -> str:
+    return str(files.folder.resolve()) if files.folder else files.name
+
+
+def _copy_weights(
+    files: ModelFiles, model: Imported, factors: Arrays, checkpoint: epath.Path
+) -> None:
     """One tensor at a time. Matrices that come in bfloat16 stay so, which halves the checkpoint."""
     source, packing = WeightFiles(files, model.tensors, model.left_out), Packing(model.blueprint)
     weights, narrow = model.blueprint.weights, source.in_bfloat16()
@@ -96,7 +115,7 @@ def _copy_weights(files: ModelFiles, model: Imported, checkpoint: epath.Path) ->
         if name in narrow and weights[name].is_castable
         else one
         for name, one in model.blueprint.shapes().items()
-    }
+    } | {f"params/{name}": values for name, values in factors.items()}
     with new_checkpoint(checkpoint, like) as arrays:
         packed = {}
 
@@ -109,7 +128,7 @@ def _copy_weights(files: ModelFiles, model: Imported, checkpoint: epath.Path) ->
 
         for name in model.tensors:
             copy(name)
-        for name, values in packing.unpacked(packed).items():
+        for name, values in (packing.unpacked(packed) | factors).items():
             arrays.write(f"params/{name}", (), values)
 
 

@@ -25,11 +25,11 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
-        return self.form.out(np.broadcast_to(np.int8(0), self._joined_shape)).shape
+        return self.form.out(np.broadcast_to(np.int8(0), self.joined_shape)).shape
 
     @property
     def size(self) -> int:
-        return math.prod(self._joined_shape)
+        return math.prod(self.joined_shape)
 
     def take(self, params: Mapping[str, Any]) -> np.ndarray:
         """`params` are arrays, or anything that gives one when it is indexed."""
@@ -40,12 +40,15 @@ class Tensor:
 
     def split(self, values: np.ndarray) -> dict[str, np.ndarray]:
         """The reverse of `take`: what each part holds at `index`."""
-        joined = self.form.back(values).reshape(self._joined_shape)
+        return self.cut(self.form.back(values).reshape(self.joined_shape))
+
+    def cut(self, joined: np.ndarray) -> dict[str, np.ndarray]:
+        """Each part's share of the last axis."""
         ends = list(itertools.accumulate(shape[-1] for shape in list(self.parts.values())[:-1]))
         return dict(zip(self.parts, np.split(joined, ends, -1) if ends else [joined], strict=True))
 
     @property
-    def _joined_shape(self) -> Shape:
+    def joined_shape(self) -> Shape:
         first, *others = self.parts.values()
         return (*first[:-1], first[-1] + sum(shape[-1] for shape in others)) if others else first
 

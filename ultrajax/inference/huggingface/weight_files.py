@@ -18,7 +18,7 @@ import safetensors.numpy
 from ultrajax.config.huggingface.rows import HEAD
 from ultrajax.errors import InputError, UltrajaxError
 from ultrajax.inference.huggingface.tensors import Tensor
-from ultrajax.model_files import ModelFiles
+from ultrajax.model_files import ADAPTER_CONFIG, ModelFiles
 from ultrajax.runs.slices import blocks
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def write_weights(
             params = {part: weight(part) for part in parts}
             for name in alike:
                 arrays[name] = np.asarray(tensors[name].take(params), kinds[name], order="C")
-        _save(arrays, folder / file)
+        save_file(arrays, folder / file)
         places |= dict.fromkeys(names, file)
     if shards[1:]:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
@@ -80,7 +80,7 @@ class WeightFiles:
             if names := set(filter(pattern.match, places)):
                 logger.info("Only the text model is taken from %s, not its %s.", source.name, part)
                 places = {name: file for name, file in places.items() if name not in names}
-        stored = {_usual_name(name, tensors): name for name in places}
+        stored = {usual_name(name, tensors): name for name in places}
         # A model with a tied head may hold the shared matrix under either name, or under both.
         embedding = next(name for name, tensor in tensors.items() if "embedding" in tensor.parts)
         tied_head = None if HEAD in tensors else stored.pop(HEAD, None)
@@ -96,7 +96,7 @@ class WeightFiles:
         ):
             if (path := source.file(shard)) is None:
                 raise InputError(f"{source.name} lacks {shard}, which {_INDEX} names.")
-            with _opened(path) as file:
+            with opened(path) as file:
                 for name in names_in_it:
                     self._paths[name] = path
                     self._types[name] = _checked_type(
@@ -126,7 +126,7 @@ class WeightFiles:
         return self._tensors[name].split(values.astype(np.float32) if values.ndim == 1 else values)
 
     def _values(self, stored_name: str) -> np.ndarray:
-        with _opened(self._paths[stored_name]) as file:
+        with opened(self._paths[stored_name]) as file:
             return file.get_tensor(stored_name)
 
     def _digest(self, stored_name: str) -> bytes:
@@ -140,9 +140,13 @@ class WeightFiles:
 def _places(source: ModelFiles) -> dict[str, str]:
     """The name of the file that holds each tensor."""
     if (whole := source.file(_WHOLE)) is not None:
-        with _opened(whole) as file:
+        with opened(whole) as file:
             return dict.fromkeys(file.keys(), _WHOLE)
     if source.file(_INDEX) is None:
+        if source.file(ADAPTER_CONFIG) is not None:
+            raise InputError(
+                f"{source.name} holds only an adapter: `ultrajax import` it with --base."
+            )
         raise InputError(
             f"{source.name} has neither {_WHOLE} nor {_INDEX}. Pickled weights (.bin, .pt) can run"
             " code and are never read: convert them to safetensors first."
@@ -159,7 +163,7 @@ def _places(source: ModelFiles) -> dict[str, str]:
     return places
 
 
-def _usual_name(name: str, tensors: Mapping[str, Tensor]) -> str:
+def usual_name(name: str, tensors: Mapping[str, Tensor]) -> str:
     """Undoes other spellings: GPT-2's lacks its prefix, and Mamba's embedding its plural.
 
     Beside a vision tower, the text model's names have a further part.
@@ -192,7 +196,7 @@ def _checked_type(path: Path, name: str, entry: Any, tensor: Tensor) -> str:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, framework="numpy", backend="pread") as file:
             yield file
@@ -200,7 +204,7 @@ def _opened(path: Path) -> Iterator[Any]:
         raise InputError(f"Cannot read {path} as safetensors: {error}") from error
 
 
-def _save(arrays: dict[str, np.ndarray], path: Path) -> None:
+def save_file(arrays: dict[str, np.ndarray], path: Path) -> None:
     path.touch()
     usual_mode = path.stat().st_mode
     try:

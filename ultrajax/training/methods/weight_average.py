@@ -26,6 +26,7 @@ class WeightAverage(Method):
         return config.training.ema_decay is not None
 
     def init(self, params: Params) -> Any:
+        params = self.setting.partitioner.blueprint.unfrozen(params)
         params = params | widened(self.setting.optimizer.trained(params))
         return {"params": jax.tree.map(jnp.copy, params), "mass": jnp.float32(0)}
 
@@ -42,4 +43,4 @@ class WeightAverage(Method):
 
 def averaged_params(state: TrainState) -> Params | None:
     own = state.methods.get(WeightAverage.name)
-    return own["params"] if own else None
+    return state.params | own["params"] if own else None
