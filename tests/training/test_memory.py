@@ -137,7 +137,7 @@ def test_a_run_resumes_exactly_and_can_change_its_types(tmp_path, keys):
     whole = ultrajax.train(config_in(tmp_path, "whole", keys)).run_dir
     ultrajax.train(config_in(tmp_path, "parts", keys | {"training.stop_at_step": 5}))
     assert_same_run(ultrajax.train(config_in(tmp_path, "parts", keys)).run_dir, whole)
-    assert ultrajax.load(whole).generate("to", max_tokens=2)
+    assert ultrajax.load_run(whole).generate("to", max_tokens=2)
 
     run = ultrajax.train(
         config_in(tmp_path, "changed", keys | {"training.stop_at_step": 5})
