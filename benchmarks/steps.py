@@ -19,9 +19,9 @@ from benchmarks.stepping import Stepper, random_batch
 from benchmarks.threads import compilers
 from benchmarks.timing import Measurement
 from ultrajax.models.lora import factor_names
+from ultrajax.training.chips import peak_flops
 from ultrajax.training.fitting import Fitter
 from ultrajax.training.memory import device_memory
-from ultrajax.training.peak_flops import peak_flops
 from ultrajax.training.program import Program
 from ultrajax_kernels import backends
 

@@ -130,6 +130,11 @@ class Blueprint:
                 flops += 6 * sum(self.weights[part].size for part in factor_names(name))
         return flops
 
+    def layer_flops_per_token(self, block_size: int) -> float:
+        """Of the layers' forward pass, which full recomputation runs again."""
+        model = self._structure.unflatten(self.declared.values())
+        return model.flops_per_token(block_size) / 3 - 2 * model.vocab_size * model.width
+
     def for_inference(self) -> "Blueprint":
         """Without the choices that hold for training alone.
 

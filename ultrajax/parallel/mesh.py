@@ -23,6 +23,7 @@ CONTEXT_AXIS = "context"
 TENSOR_AXIS = "tensor"
 # From the least traffic to the most.
 AXES = (STAGE_AXIS, COPY_AXIS, DATA_AXIS, EXPERT_AXIS, CONTEXT_AXIS, TENSOR_AXIS)
+GPUS_PER_MACHINE = 8
 
 Device = Any  # a jax.Device, perhaps of a topology that is only compiled for
 
@@ -35,6 +36,13 @@ def available_devices(parallel: ParallelConfig) -> list[Device]:
     if isinstance(chosen, str):
         return jax.devices(chosen)
     return [chosen] if parallel.devices == 1 else jax.devices(chosen.platform)
+
+
+def neighbours(devices: Sequence[Device]) -> int:
+    """How many consecutive devices have fast links between them: a TPU slice's or a machine's."""
+    if devices[0].platform == "tpu":
+        return len(devices) // _slices(devices)
+    return min(len(devices), GPUS_PER_MACHINE)
 
 
 def build_mesh(layout: Layout, devices: Sequence[Device]) -> jax.sharding.Mesh:
@@ -51,7 +59,7 @@ def _arrange(layout: Layout, devices: list[Device]) -> np.ndarray:
     if len(devices) == 1 or devices[0].platform != "tpu":
         # A machine's devices have consecutive ids, and so share the last axes.
         return np.array(devices).reshape(layout.shape)
-    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    slices = _slices(devices)
     stages = math.gcd(slices, layout.stages)
     copies = math.gcd(slices // stages, layout.copies)
     across = (stages, copies, slices // (stages * copies), 1, 1, 1)
@@ -75,6 +83,10 @@ def _arrange(layout: Layout, devices: list[Device]) -> np.ndarray:
     except (AssertionError, NotImplementedError, ValueError) as error:
         logger.warning("The mesh cannot follow the links between these chips: %s", error)
         return np.array(devices).reshape(layout.shape)
+
+
+def _slices(devices: Sequence[Device]) -> int:
+    return len({getattr(device, "slice_index", 0) for device in devices})
 
 
 def _processes(devices: Sequence[Device]) -> set[int]:

@@ -12,8 +12,9 @@ import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.experimental.topologies import get_topology_desc
 
+from ultrajax.config.parallel_sizes import divisors
 from ultrajax.errors import InputError
-from ultrajax.parallel.mesh import Device
+from ultrajax.parallel.mesh import GPUS_PER_MACHINE, Device
 from ultrajax_kernels import backends
 from ultrajax_kernels.cards import CARDS, Card
 
@@ -32,7 +33,9 @@ _GPU_MEMORY = {
     "h200": 128.6,
     "b200": 164.0,
 }
-_GPUS_PER_MACHINE = 8
+_COUNTED_IN_CORES = ("v4", "v5p")  # in Cloud TPU's names; a chip has two
+_SMALL_GRIDS = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4"}  # of those, by their chips
+_CUBE = 4  # chips along each edge of the cubes that their larger slices are made of
 
 # The clock, the cache and the bandwidth are an H100's: they only weigh XLA's choice of fusions.
 _GPU = """
@@ -79,28 +82,40 @@ def _switch_cache(enabled: bool) -> None:
 
 
 def absent_devices(name: str) -> Topology:
-    """`v5e:4x4`, `v6e-64`, `v5p:4x4x4`, `v5e:16x16*2` (two slices), `h100:8` or `t4` (one)."""
+    """`v5p-128`, `v6e-64`, `v5p:4x4x4`, `v5e:16x16*2` (two slices), `h100:8` or `t4` (one)."""
     if name.lower() in _GPU_MEMORY:
         return _gpus(name, name.lower(), 1)
     number = "[1-9][0-9]{0,3}"
-    pattern = rf"(\w+)(?::({number}(?:x{number})*)|-({number}))(?:\*({number}))?"
-    if match := re.fullmatch(pattern, name.lower()):
+    pattern = rf"(\w+)(?::({number}(?:x{number})*)|-({number}|1[0-9]{{4}}))(?:\*({number}))?"
+    if match := re.fullmatch(pattern, name.lower().replace("v5litepod", "v5e")):
         chip, grid, count, slices = match.groups()
         if chip in _GPU_MEMORY and not slices and (count or grid).isdecimal():
             return _gpus(name, chip, int(count or grid))
-        # Cloud TPU's names count the chips of these two, but the cores of the others.
-        if chip in _TPU_MEMORY and (grid or chip in ("v5e", "v6e")):
-            return _tpus(name, chip, grid or _square_grid(int(count)), int(slices or 1))
+        if chip in _TPU_MEMORY:
+            return _tpus(name, chip, grid or cloud_grid(chip, int(count)), int(slices or 1))
     raise InputError(
-        f"--topology {name!r} is not understood. Give a TPU ({', '.join(_TPU_MEMORY)}) and its "
-        f"grid, as in v5e:4x4 or, for two slices, v5e:4x4*2; or a GPU ({', '.join(_GPU_MEMORY)}) "
-        "and, for more than one, a count, as in h100:8."
+        f"--topology {name!r} is not understood. Give a TPU ({', '.join(_TPU_MEMORY)}) by its "
+        "cloud name, as in v5p-128, or with its grid, as in v5e:4x4 or, for two slices, "
+        f"v5e:4x4*2; or a GPU ({', '.join(_GPU_MEMORY)}) and, for more than one, a count, as in "
+        "h100:8."
     )
 
 
-def _square_grid(chips: int) -> str:
-    rows = max(n for n in range(1, math.isqrt(chips) + 1) if chips % n == 0)
-    return f"{rows}x{chips // rows}"
+def cloud_grid(chip: str, count: int) -> str:
+    """The grid of the slice that Cloud TPU sells as `chip-count`: the one nearest to a cube."""
+    if chip not in _COUNTED_IN_CORES:
+        rows = max(n for n in divisors(count) if n * n <= count)
+        return f"{rows}x{count // rows}"
+    if count % 2 == 0 and count // 2 in _SMALL_GRIDS:
+        return _SMALL_GRIDS[count // 2]
+    cubes, rest = divmod(count, 2 * _CUBE**3)
+    if rest:
+        raise InputError(
+            f"There is no {chip}-{count}. The number counts cores, of which a chip has two, and is "
+            f"8, 16, 32, 64 or a multiple of 128, as in {chip}-128."
+        )
+    grids = ((a, b, cubes // (a * b)) for a in divisors(cubes) for b in divisors(cubes // a))
+    return "x".join(str(_CUBE * edge) for edge in sorted(min(grids, key=sum)))
 
 
 def _tpus(name: str, chip: str, grid: str, slices: int) -> Topology:
@@ -127,7 +142,7 @@ def _gpus(name: str, chip: str, count: int) -> Topology:
     if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
         raise InputError(f"--topology {name} needs the GPU compiler: pip install 'ultrajax[cuda]'.")
     card, memory = CARDS[chip], int(_GPU_MEMORY[chip] * 2**30)
-    grid = f"1x{math.ceil(count / _GPUS_PER_MACHINE)}x{min(count, _GPUS_PER_MACHINE)}"
+    grid = f"1x{math.ceil(count / GPUS_PER_MACHINE)}x{min(count, GPUS_PER_MACHINE)}"
     description = _description(card, memory)
     devices = get_topology_desc(chip, "cuda", target_config=description, topology=grid).devices
     return Topology(devices[:count], memory, ("gpu", card.device_kind, card.compute_capability))

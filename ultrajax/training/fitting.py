@@ -1,4 +1,4 @@
-"""Settles what a config leaves to the devices: FSDP, recomputation and the split of the batch."""
+"""Settles what a config leaves to the devices: the layout, recomputation and the micro-batches."""
 
 import dataclasses
 import logging
@@ -22,6 +22,7 @@ from ultrajax.training.batch_split import (
     with_most_replicas,
     with_training,
 )
+from ultrajax.training.layout_search import LayoutSearch, tries
 from ultrajax.training.length import RunLength
 from ultrajax.training.memory import bytes_per_parameter, step_memory
 from ultrajax.training.program import Program
@@ -107,15 +108,29 @@ class Fitter:
         return program
 
     def _within(self, memory: int | None, config: Config, layout: Layout) -> Program:
-        """Under `auto`, shards the weights over the replicas if the step is too large without."""
+        """Under `auto`, takes the fastest layout that fits if the step is too large in this one."""
         program = self._build(config, layout)
-        may_shard = layout.weight_shards > 1
-        if config.parallel.mode != "auto" or layout.fsdp or not may_shard or memory is None:
+        devices = config.parallel.world_size or len(self.devices)
+        if config.parallel.mode != "auto" or devices == 1 or memory is None:
             return program
         state = program.blueprint.parameter_count * bytes_per_parameter(config)
-        if state // (layout.stages * layout.tensor) <= memory and _fits(program, memory):
+        sharing = layout.devices if layout.fsdp else layout.stages * layout.tensor * layout.experts
+        if state // sharing <= memory and _fits(program, memory):
             return program
-        return self._build(config, dataclasses.replace(layout, fsdp=True))
+        config = with_training(
+            config, rows_per_step=program.rows_per_step, target_effective_batch_size=None
+        )
+        too_large = layout, config.training.recompute.replace("auto", "none")
+        ranked = LayoutSearch(config, self.vocab_size, self.devices).ranked(memory)
+        others = [one for one in ranked if (one.layout, one.recompute) != too_large]
+        for candidate in tries(others):
+            program = self._build(
+                with_training(config, recompute=candidate.recompute), candidate.layout
+            )
+            if _fits(program, memory):
+                logger.info("The step is too large on %s, so it takes %s.", layout, candidate)
+                break
+        return program
 
     def _recomputing(self, program: Program, memory: int | None) -> Program:
         """Under `training.recompute = "auto"`, the first level at which the step fits."""
@@ -149,7 +164,7 @@ class Fitter:
         memory = min(target, self.memory or target)
         least = max(tuning.min_batch_size, least_batch_size(config))
         most = max(tuning.max_batch_size or config.training.batch_size, least)
-        # The smallest batch decides on FSDP and recomputation: a larger one is not worth them.
+        # The smallest batch decides the layout and recomputation: a larger one is not worth them.
         first = self._within(memory, with_training(config, batch_size=least), layout)
         first = self._recomputing(first, memory)
         config = with_training(config, recompute=first.config.training.recompute)

@@ -42,7 +42,7 @@ def usable_memory(devices: Sequence[Device]) -> int | None:
 def require_room(config: Config, devices: Sequence[Device]) -> None:
     """Refuses what is plainly too large for the devices, without data or compiling."""
     layout = layout_on(config, devices, quiet=True)
-    if fault := plain_excess(config, layout, usable_memory(devices)):
+    if fault := plain_excess(config, layout, len(devices), usable_memory(devices)):
         raise InputError(fault)
     for index, stage in enumerate(stage_configs(config)):
         try:
@@ -51,7 +51,7 @@ def require_room(config: Config, devices: Sequence[Device]) -> None:
             raise InputError(f"Under training.stages[{index}]: {error}") from None
 
 
-def plain_excess(config: Config, layout: Layout, memory: int | None) -> str | None:
+def plain_excess(config: Config, layout: Layout, devices: int, memory: int | None) -> str | None:
     """What cannot fit in `memory` bytes on each device under any setting, if anything."""
     model, training = config.model, split_batch(config, layout.replicas).training
     if model.n_layer > MOST_LAYERS:
@@ -59,21 +59,23 @@ def plain_excess(config: Config, layout: Layout, memory: int | None) -> str | No
     if memory is None:
         return None
     limit = f"The limit is a device's {memory / 2**30:,.1f} GiB."
+    is_auto = config.parallel.mode == "auto"  # which may use the devices in another way
+    devices = (config.parallel.world_size or devices) if is_auto else layout.devices
     blueprint = Blueprint(model, model.vocab_size or 1, training.frozen, jnp.dtype("bfloat16"))
     parameters = blueprint.parameter_count
     keeps_moments = not (config.optimizer.is_custom or config.parallel.fsdp.cpu_offload)
     state = parameters * bytes_per_parameter(config, int(keeps_moments))
-    state = (state + blueprint.frozen_bytes) // layout.devices
+    state = (state + blueprint.frozen_bytes) // devices
     if state > memory:
         return (
             f"A model of {parameters:,} parameters (model.n_layer = {model.n_layer:,}, "
             f"model.n_embd = {model.n_embd:,}) needs over {state / 2**30:,.1f} GiB on each of "
-            f"{layout.devices} devices to train. {limit}"
+            f"{devices} devices to train. {limit}"
             + "".join(f"\nTry {remedy}" for remedy in _narrower_state(config))
         )
     # Even with recomputation, the input of each layer is kept, in 16 bits at the least.
     tokens = training.batch_size * (training.tbptt_chunk_size or training.block_size)
-    sharing = layout.stages * layout.context * least_batch_size(config)
+    sharing = (devices if is_auto else layout.stages * layout.context) * least_batch_size(config)
     kept = tokens * model.n_embd * model.n_layer * 2 // sharing
     if kept > memory and not config.wgpu.training.startup_autotune.enabled:
         return (

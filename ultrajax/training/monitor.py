@@ -10,8 +10,8 @@ import jax
 from ultrajax.errors import Diverged
 from ultrajax.runs.directory import RunDirectory
 from ultrajax.training.callbacks import Callbacks
+from ultrajax.training.chips import peak_flops
 from ultrajax.training.loop import Hook, LoopState
-from ultrajax.training.peak_flops import peak_flops
 from ultrajax.training.program import Program
 from ultrajax.training.progress import Progress
 from ultrajax.training.step import Metrics

@@ -1,6 +1,6 @@
 import pytest
 
-from ultrajax.training.peak_flops import peak_flops
+from ultrajax.training.chips import peak_flops
 
 
 @pytest.mark.parametrize(
