@@ -15,6 +15,8 @@ from ultrajax_kernels.backends import current_target
 # cuBLAS beats XLA's own Triton products on whole steps, and its own choice of kernel is as fast as
 # one found by timing, which takes compile time and memory, and varies from run to run.
 _GPU_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+_OVERLAPPING: dict[str, Any] = {"xla_gpu_enable_latency_hiding_scheduler": True}
+_COMBINING = [f"xla_gpu_{op}_combine_threshold_bytes" for op in ("all_gather", "reduce_scatter")]
 _DETERMINISTIC: dict[str, Any] = {"xla_gpu_exclude_nondeterministic_ops": True}  # no atomic sums
 # Above four fifths of the memory XLA repeats kernels to save some, also where that saves none.
 _NO_REMATERIALIZATION: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
@@ -58,14 +60,20 @@ def _own_cache() -> str:
 
 
 def compiler_options(
-    platform: str, deterministic: bool = False, rematerializes: bool = True
+    platform: str, deterministic: bool = False, rematerializes: bool = True, layer_bytes: int = 0
 ) -> dict[str, Any]:
-    """Our XLA options for a platform, less those that the user has set in XLA_FLAGS."""
+    """Our XLA options for a platform, less those that the user has set in XLA_FLAGS.
+
+    `layer_bytes` are those of one layer's gradients, if FSDP gathers the layers ahead.
+    """
     if platform != "gpu":
         return {}
     users_flags = os.environ.get("XLA_FLAGS", "")
     options = _GPU_OPTIONS | (_DETERMINISTIC if deterministic else {})
     options |= {} if rematerializes else _NO_REMATERIALIZATION
+    if layer_bytes:
+        # XLA has one collective in flight at a time, and hides only the last few of a layer.
+        options |= _OVERLAPPING | dict.fromkeys(_COMBINING, layer_bytes)
     return {name: value for name, value in options.items() if name not in users_flags}
 
 
@@ -90,6 +98,7 @@ def jit(
     dtype: jnp.dtype,
     deterministic: bool = False,
     rematerializes: bool = True,
+    layer_bytes: int = 0,
     **options: Any,
 ) -> Any:
     """`jax.jit` for a whole program that computes in `dtype`.
@@ -104,5 +113,5 @@ def jit(
         with jax.default_matmul_precision(precision):
             return function(*args)
 
-    ours = compiler_options(current_target().platform, deterministic, rematerializes)
+    ours = compiler_options(current_target().platform, deterministic, rematerializes, layer_bytes)
     return jax.jit(program, compiler_options=ours, **options)

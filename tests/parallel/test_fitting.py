@@ -92,3 +92,10 @@ def test_a_tuned_run_equals_one_with_that_batch_and_keeps_it_on_resuming(probes,
 def test_auto_cuts_the_weights_only_if_the_step_would_not_fit(probes, keys, memory, fsdp):
     layout = fitted(keys, devices=2, memory=memory).layout
     assert (layout.replicas, layout.fsdp) == (2, fsdp)
+
+
+def test_auto_splits_a_row_that_no_device_can_hold_and_keeps_the_rows(monkeypatch):
+    monkeypatch.setattr(fitting, "step_memory", lambda one: 64 * MIB // one.layout.context)
+    keys = {"training.block_size": 4096, "training.batch_size": 1, "model.n_layer": 8}
+    program = fitted(keys | {"training.recompute": "full"}, devices=8, memory=MIB * 8)
+    assert (program.layout.context, program.rows_per_step) == (8, 8)

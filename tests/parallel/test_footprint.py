@@ -131,6 +131,8 @@ def test_what_replicas_send_follows_the_formula_of_a_ring(keys, bytes_per_weight
     sizes = {"model.n_layer": 64, "model.n_embd": 1024, "model.intermediate_size": 4096}
     program = program_of("transformer", layout(4, fsdp=True) | sizes | keys)
     expected = program.blueprint.parameter_count * bytes_per_weight * 3 / 4
+    if program.layout.fsdp and keys != KEEP:  # to work a layer ahead costs a gather and a scatter
+        expected += program.blueprint.layer_size * (program.dtype.itemsize + 4) * 3 / 4
     assert traffic(program) == {"data": pytest.approx(expected, rel=0.005)}
     state, metrics = program.trace_step().out_info
     assert {leaf.dtype.name for leaf in state.params.values()} == {"float32"}

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 
 import jax
 import numpy as np
@@ -13,10 +14,12 @@ from tests.support import tiny_config, tiny_layer
 from ultrajax import load_config
 from ultrajax.errors import InputError
 from ultrajax.main import main
+from ultrajax.parallel import topologies
 from ultrajax.parallel.layout import Layout
 from ultrajax.parallel.mesh import build_mesh
 from ultrajax.parallel.topologies import absent_devices
 from ultrajax.training.planning import plan
+from ultrajax.training.program import Program
 
 # The least that the Pallas kernels take.
 SMALL = {
@@ -47,9 +50,53 @@ def test_the_command_prints_the_needs_of_the_step(tmp_path, capsys):
     assert report["sent_bytes_per_device"] == {"data": pytest.approx(4 * parameters, abs=8)}
     assert (report["fits"], report["rows_per_step"]) == (True, 8)
     assert report["kernels"]["cross_entropy"] == "xla"
+    parts = report["bytes_by_part"]
+    assert parts["weights"] == parts["gradients"] == 4 * parameters
+    assert parts["moments"] == pytest.approx(8 * parameters, abs=32)
+    assert sum(parts.values()) == report["bytes_per_device"]
+    assert report["estimate"] is None  # no speed is known for a CPU
 
 
-@pytest.mark.parametrize("name", ["", "v5e", "v9:2x2", "h100:2x2", "h100:0", "v5p-8", "h100:8*2"])
+@pytest.mark.slow
+def test_the_suggested_arguments_give_the_suggested_plans(tmp_path, capsys):
+    (tmp_path / "tiny.json").write_text(json.dumps(tiny_layer()))
+    command = ["plan", f"--config={tmp_path / 'tiny.json'}", "--config.model.vocab_size=128"]
+    with jax.default_device(None):
+        assert main([*command, "--suggest"]) == 0
+        suggestions = json.loads(capsys.readouterr().out)
+        assert len({json.dumps(one["layout"]) for one in suggestions}) == 3
+        for suggestion in suggestions:
+            assert main([*command, *suggestion.pop("arguments").split()]) == 0
+            report = json.loads(capsys.readouterr().out)
+            assert report | {"compile_seconds": 0} == suggestion | {"compile_seconds": 0}
+            assert (report["fits"], report["rows_per_step"]) == (True, 32)
+
+
+@pytest.mark.parametrize(
+    ("name", "grid"),
+    [
+        ("v5e-256", "16x16"),
+        ("v6e-32", "4x8"),
+        ("v4-8", "2x2x1"),
+        ("v5p-64", "2x4x4"),
+        ("v5p-128", "4x4x4"),
+        ("v5p-512", "4x8x8"),
+        ("v5p-2048", "8x8x16"),
+        ("v5p-12288", "16x16x24"),
+    ],
+)
+def test_a_tpu_has_the_grid_that_the_cloud_sells_by_that_name(monkeypatch, name, grid):
+    monkeypatch.setattr(topologies, "_tpus", lambda _, *described: described)
+    assert absent_devices(name) == (name.partition("-")[0], grid, 1)
+
+
+@pytest.mark.parametrize("name", ["v5p-4", "v5p-9", "v4-96"])
+def test_a_tpu_that_is_not_sold_is_refused(name):
+    with pytest.raises(InputError, match="multiple of 128"):
+        absent_devices(name)
+
+
+@pytest.mark.parametrize("name", ["", "v5e", "v9:2x2", "h100:2x2", "h100:0", "v5p-", "h100:8*2"])
 def test_an_unknown_topology_is_refused_with_examples(name):
     with pytest.raises(InputError, match="v5e:4x4"):
         absent_devices(name)
@@ -65,6 +112,10 @@ def test_absent_devices_get_their_own_kernels_and_precision(topology):
     assert (report["fits"], report["precision"]) == (True, "bfloat16")
     assert report["kernels"]["attention"] == "pallas"
     assert report["layout"]["replicas"] == int(topology[-1])
+    estimate = report["estimate"]
+    parts = sum(estimate["step_seconds_by_part"].values())
+    assert estimate["step_seconds"] == pytest.approx(parts, rel=0.01)
+    assert estimate["hours_to_finish"] == pytest.approx(6 * parts / 3600, rel=0.01)
 
 
 @needs_pallas
@@ -132,3 +183,67 @@ def test_the_presets_fit(preset, topology, op):
     needs_compiler(topology)
     report = plan(load_config(preset), topology)
     assert (report["fits"], report["kernels"][op]) == (True, "pallas")
+
+
+def one_row(length, context=8):
+    keys = {"training.block_size": length, "training.rows_per_step": 1}
+    return keys | {"parallel.context.size": context, "parallel.fsdp.enabled": True}
+
+
+LLAMA_70B = {
+    "model.n_layer": 80,
+    "model.n_embd": 8192,
+    "model.n_head": 64,
+    "model.intermediate_size": 28_672,
+    "training.fuse_micro_batches": False,
+}
+
+
+@needs_pallas
+@pytest.mark.slow
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("preset", "keys", "topology", "op"),
+    [
+        ("llama8b", one_row(2**17), "h100:8", "attention"),
+        ("mamba2_1b", one_row(2**20), "h100:8", "ssd"),
+        ("llama8b", LLAMA_70B, "h100:64", "attention"),
+        ("llama8b", LLAMA_70B, "v5p-128", "attention"),
+    ],
+)
+def test_long_rows_and_large_models_fit(preset, keys, topology, op):
+    needs_compiler(topology)
+    report = plan(load_config(preset, overrides=keys), topology)
+    assert (report["fits"], report["kernels"][op]) == (True, "pallas")
+
+
+@needs_pallas
+@pytest.mark.slow
+@pytest.mark.compiles
+@pytest.mark.parametrize("preset", ["llama1b", "mamba2_1b"])
+def test_activations_fall_in_proportion_to_the_context_size(preset):
+    needs_compiler("h100:8")
+
+    def activations(context):
+        keys = {"model.n_layer": 16, "model.vocab_size": 256, "training.recompute": "none"}
+        config = load_config(preset, overrides=keys | one_row(2**17, context))
+        return plan(config, "h100:8")["bytes_by_part"]["activations"]
+
+    assert activations(2) / activations(8) == pytest.approx(4, rel=0.1)
+
+
+@needs_pallas
+@pytest.mark.slow
+@pytest.mark.compiles
+def test_products_run_while_each_layer_is_gathered_and_scattered():
+    needs_compiler("h100:8")
+    config = load_config("llama8b", overrides={"model.n_layer": 4, "training.rows_per_step": 8})
+    absent = absent_devices("h100:8")
+    with absent.targeted():
+        program = Program(config, vocab_size=256, train_tokens=10**9, devices=absent.devices)
+        scheduled = program.compile_step().as_text().partition("\nENTRY")[0]  # the loops
+    events = re.findall(r"%((?:all.gather|reduce.scatter)[-a-z]*)\S* = |(__cublas)", scheduled)
+    order = re.sub(r"(__cublas )+", "products ", " ".join(map("".join, events)) + " ")
+    spans = re.findall(r"(\S+)-start products \1-done", order)
+    assert sorted(spans) == ["all-gather", "all-gather", "reduce-scatter"], order
+    assert len(re.findall("gather|scatter", order)) == 2 * len(spans), order

@@ -70,6 +70,11 @@ class Blueprint:
         return sum(weight.size for weight in self.weights.values() if weight.trained)
 
     @property
+    def layer_size(self) -> int:
+        """The weights in one layer of each stack."""
+        return sum(one.size // len(one.layers) for one in self.weights.values() if one.layers)
+
+    @property
     def frozen_bytes(self) -> int:
         return sum(one.size * one.dtype.itemsize for one in self.weights.values() if one.frozen)
 

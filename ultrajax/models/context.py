@@ -37,6 +37,8 @@ class Mode:
     """Logical axis -> mesh axis, for those of which this device holds one shard."""
     rederive_weights: bool = False
     """What a layer makes of its weights (gathers, casts) is made again in the backward pass."""
+    prefetches: bool = False
+    """Under FSDP, scanned layers gather their weights one layer ahead, in both passes."""
     first_layer: int = 0
     """The layer at which this device's stacked weights begin, in a pipeline."""
     fades_skipped: bool = False

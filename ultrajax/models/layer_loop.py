@@ -4,8 +4,12 @@
 worse: XLA lets a kernel write straight into that stack, and then runs the kernel a second time for
 the layer's own use of the result. Here the layer reads each residual back from its stack, so the
 kernel runs once and nothing is copied.
+
+Under FSDP a layer would also wait for its own gathers, since XLA overlaps nothing across the turns
+of a loop. Here each turn can gather the next layer's weights, and scatter the last one's gradients.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -16,25 +20,53 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend import core
 
 from ultrajax.models.rounding import RunningSum, stochastic_add
+from ultrajax.models.shards import Shard
 
 Body = Callable[[Any, Any, Any], tuple[Any, Any]]
 """(x, one layer's inputs, what all layers share) -> (x, that layer's outputs)."""
+_Gathers = tuple[Callable[[jax.Array], jax.Array] | None, ...]  # for each of a layer's inputs
 _Values = dict[core.Var, Any]
 
 # Their results are derived again in the backward pass, so that no array is stored in two shapes.
 _VIEWS = (jax.lax.reshape_p, jax.lax.squeeze_p, jax.lax.broadcast_in_dim_p)
 
 
-def layer_loop(body: Body, x: Any, layers: Any, shared: Any) -> tuple[Any, Any]:
-    """As `lax.scan` over `layers`, which may hold `RunningSum`s. `body` closes over no tracer."""
-    nodes, structure = jax.tree.flatten(layers, _is_running_sum)
+def layer_loop(
+    body: Body, x: Any, layers: Any, shared: Any, prefetches: bool = False
+) -> tuple[Any, Any]:
+    """As `lax.scan` over `layers`, which may hold `RunningSum`s. `body` closes over no tracer.
+
+    If it `prefetches`, `body` gets each `Shard` whole, in the backward pass too.
+    """
+
+    def is_fetched(node: Any) -> bool:
+        return prefetches and isinstance(node, Shard)
+
+    nodes, structure = jax.tree.flatten(layers, lambda n: is_fetched(n) or _is_running_sum(n))
+    gathers = tuple(_gather_like(node) if is_fetched(node) else None for node in nodes)
+    nodes = [node.part if is_fetched(node) else node for node in nodes]
     values = [node.value if _is_running_sum(node) else node for node in nodes]
     sums = [(node.total, node.keys) if _is_running_sum(node) else None for node in nodes]
 
     def of_values(x: Any, values: list[jax.Array], shared: Any) -> tuple[Any, Any]:
         return body(x, structure.unflatten(values), shared)
 
-    return _loop(of_values, x, values, shared, sums)
+    return _loop(of_values, gathers, x, values, shared, sums)
+
+
+def _gather_like(shard: Any) -> Callable[[jax.Array], jax.Array]:
+    shard = dataclasses.replace(shard, part=None)  # so that no tracer is held
+    return lambda part: dataclasses.replace(shard, part=part).whole()
+
+
+def _parts(gathers: _Gathers, layers: list[jax.Array], index: Any) -> list[Any]:
+    """The shards of layer `index`, or of the nearest; None for its other inputs."""
+    index = jnp.clip(index, 0, len(layers[0]) - 1)
+    return [gather and _at(a, index) for gather, a in zip(gathers, layers, strict=True)]
+
+
+def _gathered(gathers: _Gathers, parts: list[Any]) -> list[Any]:
+    return [gather and gather(part) for gather, part in zip(gathers, parts, strict=True)]
 
 
 def has_running_sums(tree: Any) -> bool:
@@ -45,9 +77,14 @@ def _is_running_sum(node: Any) -> bool:
     return isinstance(node, RunningSum)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _loop(body: Body, x: Any, layers: list[jax.Array], shared: Any, sums: Any) -> tuple[Any, Any]:
-    return jax.lax.scan(lambda x, layer: body(x, layer, shared), x, layers)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _loop(
+    body: Body, gathers: _Gathers, x: Any, layers: list[jax.Array], shared: Any, sums: Any
+) -> tuple[Any, Any]:
+    def step(x: Any, own: list[jax.Array]) -> tuple[Any, Any]:
+        return body(x, _filled(_gathered(gathers, own), own), shared)
+
+    return jax.lax.scan(step, x, layers)
 
 
 class _Layer:
@@ -108,34 +145,80 @@ class _Layer:
         return self._pull_back.unflatten(_read(self._residuals, values))(cotangents)[0]
 
 
-def _forward(body: Body, *primals: Any) -> tuple[tuple[Any, Any], Any]:
+def _forward(body: Body, gathers: _Gathers, *primals: Any) -> tuple[tuple[Any, Any], Any]:
     x, layers, shared, sums = custom_vjp_primal_tree_values(primals)
     perturbed = jax.tree.map(_is_float, x), *jax.tree.map(lambda p: p.perturbed, primals[1:3])
-    layer = _Layer(body, (x, [values[0] for values in layers], shared), perturbed)
+    whole = _gathered(gathers, _parts(gathers, layers, 0))
+    layer = _Layer(body, (x, _filled(whole, [values[0] for values in layers]), shared), perturbed)
 
     def step(before: Any, own: list[jax.Array]) -> tuple[Any, Any]:
-        index, x, stacks = *before[:2], list(before[2])
+        index, x, whole, stacks = *before[:3], list(before[3])
 
         def store(place: int, value: jax.Array) -> jax.Array:
             stacks[place] = _put(stacks[place], index, value)
             # Without the barrier, XLA would see through the round trip.
             return _at(jax.lax.optimization_barrier(stacks[place]), index)
 
-        x, outputs = layer.forward((x, own, shared), store)
-        return (index + 1, x, stacks), outputs
+        following = _gathered(gathers, _parts(gathers, layers, index + 1))
+        x, outputs = layer.forward((x, _filled(whole, own), shared), store)
+        return (index + 1, x, following, stacks), outputs
 
     count = len(layers[0])
     empty = [jax.lax.empty((count, *v.aval.shape), v.aval.dtype) for v in layer.stored]
-    (_, x, stacks), outputs = jax.lax.scan(step, (0, x, empty), layers)
-    backward = functools.partial(_backward, layer, perturbed)
-    return (x, outputs), jax.tree_util.Partial(backward, layers, shared, sums, stacks)
+    (_, x, whole, stacks), outputs = jax.lax.scan(step, (0, x, whole, empty), layers)
+    backward = functools.partial(_backward, layer, gathers, perturbed)
+    return (x, outputs), jax.tree_util.Partial(backward, layers, shared, sums, stacks, whole)
 
 
 def _backward(
-    layer: _Layer, perturbed: Any, layers: Any, shared: Any, sums: Any, stacks: Any, cotangents: Any
+    layer: _Layer,
+    gathers: _Gathers,
+    perturbed: Any,
+    layers: Any,
+    shared: Any,
+    sums: Any,
+    stacks: Any,
+    whole: Any,
+    cotangents: Any,
 ) -> tuple[Any, ...]:
+    """`whole` are the last layer's gathered weights."""
+
     def dense(a: Any) -> jax.Array:
         return jnp.zeros(a.shape, a.dtype) if isinstance(a, SymbolicZero) else a
+
+    def written(dlayers: list[Any], index: Any, gradients: list[Any]) -> list[Any]:
+        """With those of layer `index`'s gradients that are not None."""
+        dlayers = list(dlayers)
+        for place, gradient in enumerate(gradients):
+            if gradient is None:
+                continue
+            if sums[place]:
+                key = _at(sums[place][1], index)
+                gradient = stochastic_add(_at(dlayers[place], index), gradient, key)
+            dlayers[place] = _put(dlayers[place], index, gradient)
+        return dlayers
+
+    def scattered(index: Any, gradients: list[Any]) -> list[Any]:
+        parts = _parts(gathers, layers, index)
+        return [
+            None if gradient is None else jax.vjp(gather, part)[1](gradient)[0]
+            for gather, part, gradient in zip(gathers, parts, gradients, strict=True)
+        ]
+
+    def step(after: Any, own: Any) -> tuple[Any, None]:
+        (index, dx, dlayers, dshared, whole, unsent), (values, stored, doutputs) = after, own
+        # The gathers overwrite the weights in use, and so come late. The scatters must go first.
+        sent, parts = jax.lax.optimization_barrier(
+            (scattered(*unsent), _parts(gathers, layers, index - 1))
+        )
+        dlayers, preceding = written(dlayers, unsent[0], sent), _gathered(gathers, parts)
+        rest = _filled(whole, values), shared
+        dx, dvalues, down_shared = layer.backward(rest, stored, (dx, doutputs))
+        pairs = list(zip(gathers, dvalues, strict=True))
+        dlayers = written(dlayers, index, [None if gather else d for gather, d in pairs])
+        unsent = index, [d if gather else None for gather, d in pairs]
+        dshared = jax.tree.map(jnp.add, dshared, down_shared)
+        return (index - 1, dx, dlayers, dshared, preceding, unsent), None
 
     dx, doutputs = jax.tree.map(dense, _floats(cotangents))
     dshared = jax.tree.map(lambda a, p: jnp.zeros_like(a) if p else None, shared, perturbed[2])
@@ -143,31 +226,22 @@ def _backward(
         None if not wanted else running[0] if running else jax.lax.empty(a.shape, a.dtype)
         for a, wanted, running in zip(layers, perturbed[1], sums, strict=True)
     ]
-
-    def step(after: Any, own: Any) -> tuple[Any, None]:
-        (index, dx, dlayers, dshared), (values, stored, doutputs, keys) = after, own
-        dx, dvalues, down_shared = layer.backward((values, shared), stored, (dx, doutputs))
-
-        def written(stack: jax.Array, gradient: jax.Array, key: jax.Array | None) -> jax.Array:
-            if key is not None:
-                gradient = stochastic_add(_at(stack, index), gradient, key)
-            return _put(stack, index, gradient)
-
-        dlayers = jax.tree.map(
-            lambda stack, *rest: None if stack is None else written(stack, *rest),
-            *(dlayers, dvalues, keys),
-            is_leaf=_is_none,
-        )
-        return (index - 1, dx, dlayers, jax.tree.map(jnp.add, dshared, down_shared)), None
-
+    # The first turn has only zeros to scatter, in the place that the second then writes.
+    zeros = [
+        jnp.zeros_like(a) if wanted and a is not None else None
+        for a, wanted in zip(whole, perturbed[1], strict=True)
+    ]
     # XLA updates a slice in place only if its index comes straight from the carry.
-    first = len(layers[0]) - 1, dx, dlayers, dshared
-    each = layers, stacks, doutputs, [running and running[1] for running in sums]
-    (_, *gradients), _ = jax.lax.scan(step, first, each, reverse=True)
-    return *gradients, None
+    last = len(layers[0]) - 1
+    first = last, dx, dlayers, dshared, whole, (last, zeros)
+    final, _ = jax.lax.scan(step, first, (layers, stacks, doutputs), reverse=True)
+    _, dx, dlayers, dshared, _, unsent = final
+    return dx, written(dlayers, unsent[0], scattered(*unsent)), dshared, None
 
 
-_loop.defvjp(_forward, lambda _, pull_back, cotangents: pull_back(cotangents), symbolic_zeros=True)
+_loop.defvjp(
+    _forward, lambda _, __, pull_back, cotangents: pull_back(cotangents), symbolic_zeros=True
+)
 
 
 def _inlined(closed: core.ClosedJaxpr, *args: Any) -> list[Any]:

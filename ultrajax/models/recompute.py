@@ -29,7 +29,8 @@ def _products_and_kernels(primitive: Any, *args: Any, **params: Any) -> bool:
     """The rest is cheap to redo, and includes every copy of a weight."""
     # A call to Pallas or cuDNN is none of JAX's standard ops, and returns a list.
     is_kernel = primitive.multiple_results and primitive not in _STANDARD_OPS
-    return is_kernel or _saves_products(primitive, *args, **params)
+    is_exchange = primitive is jax.lax.all_to_all_p  # between the devices that share a row
+    return is_kernel or is_exchange or _saves_products(primitive, *args, **params)
 
 
 def _selective(primitive: Any, *args: Any, **params: Any) -> bool:

@@ -143,8 +143,11 @@ class LayerStack(nnx.Module):
         stacks = jax.tree.map(in_turns, [self._take(one, ctx) for one in self._by_stack(which)])
         before = [_stack(states[offset::period]) for offset in range(period)]
         inputs = stacks, before, jnp.array(which[::period])
-        if has_running_sums(stacks) or (ctx.mode.training and current_target().platform == "gpu"):
-            x, (after, aux) = layer_loop(body, x, inputs, ctx)
+        platform = current_target().platform
+        # A turn of several layers would hold too many weights. A TPU's compiler is left to itself.
+        prefetches = ctx.mode.prefetches and period == 1 < repeats and platform != "tpu"
+        if prefetches or has_running_sums(stacks) or (ctx.mode.training and platform == "gpu"):
+            x, (after, aux) = layer_loop(body, x, inputs, ctx, prefetches)
         else:
             x, (after, aux) = jax.lax.scan(lambda x, own: body(x, own, ctx), x, inputs)
         turns = zip(*(_unstack(state, repeats) for state in after), strict=True)

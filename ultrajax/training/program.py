@@ -207,8 +207,9 @@ class Program:
             outputs = self._shardings and (self._shardings, self.partitioner.sharding(jax.P()))
             training, has_master = self.config.training, self.config.optimizer.master_weights
             settings = training.deterministic, has_master and training.recompute in ("none", "full")
+            ahead = self.blueprint.layer_size * 4 if self._mode(phase.dtype).prefetches else 0
             jitted = runtime.jit(
-                step, phase.dtype, *settings, donate_argnums=0, out_shardings=outputs
+                step, phase.dtype, *settings, ahead, donate_argnums=0, out_shardings=outputs
             )
             state, count = self.state_shapes(), len(Hyperparameters._fields)
             hyperparameters = jax.ShapeDtypeStruct(
@@ -344,6 +345,8 @@ class Program:
             deterministic=self.config.training.deterministic,
             split_axes=self.partitioner.split_axes,
             rederive_weights=rederives,
+            # A pipeline would keep the last layer's whole weights for every slice in flight.
+            prefetches=gathers_layers and scans and rederives and not parallel.pipeline.enabled,
             measured_layers=self.config.model.n_layer
             if self.config.training.log_layer_sizes
             else 0,
