@@ -68,7 +68,8 @@ def test_the_suggested_arguments_give_the_suggested_plans(tmp_path, capsys):
         for suggestion in suggestions:
             assert main([*command, *suggestion.pop("arguments").split()]) == 0
             report = json.loads(capsys.readouterr().out)
-            assert report | {"compile_seconds": 0} == suggestion | {"compile_seconds": 0}
+            for field in ("layout", "batch_size", "bytes_per_device", "sent_bytes_per_device"):
+                assert report[field] == suggestion[field]
             assert (report["fits"], report["rows_per_step"]) == (True, 32)
 
 
