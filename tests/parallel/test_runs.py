@@ -5,6 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from tests.parallel.cases import MODELS, layout, program_of
 from tests.support import (
@@ -16,6 +17,7 @@ from tests.support import (
     tiny_config,
 )
 from ultrajax import load_run, train
+from ultrajax.main import main
 from ultrajax.runs.launch import find_checkpoint
 
 PIPELINED = layout(2, 2, fsdp=True, stages=2)
@@ -75,7 +77,7 @@ def test_fsdp_with_muon_resumes_on_seven_devices_and_then_on_three(tmp_path):
 
 
 @pytest.mark.slow
-def test_adapters_on_four_bit_weights_train_and_sample_on_three_devices(tmp_path):
+def test_adapters_on_four_bit_weights_train_sample_and_export_on_three_devices(tmp_path):
     """Three pad the 8 bytes of a row of codes, whose two halves hold different columns."""
     keys = {
         "training.init_checkpoint_path": str(run(tmp_path, "base", layout()).run_dir),
@@ -87,6 +89,11 @@ def test_adapters_on_four_bit_weights_train_and_sample_on_three_devices(tmp_path
     three = run(tmp_path, "three", keys | layout(3, fsdp=True))
     assert logged(three.run_dir, "loss") == pytest.approx(logged(one.run_dir, "loss"), rel=1e-5)
     assert three.sample == one.sample
+    for result in (one, three):
+        folder = result.run_dir
+        assert main(["export", f"--run={folder}", f"--output_dir={folder}-hub"]) == 0
+    exports = (load_file(tmp_path / f"{name}-hub/model.safetensors") for name in ("three", "one"))
+    assert_trees_close(*exports, 1e-4)
 
 
 def test_validation_of_any_number_of_rows_is_that_of_one_device():

@@ -24,7 +24,7 @@ from ultrajax.models.shards import Shard
 
 Body = Callable[[Any, Any, Any], tuple[Any, Any]]
 """(x, one layer's inputs, what all layers share) -> (x, that layer's outputs)."""
-_Gathers = tuple[Callable[[jax.Array], jax.Array] | None, ...]  # for each of a layer's inputs
+_Gathers = tuple[Any, ...]  # for each of a layer's inputs: None, or shard -> whole weight
 _Values = dict[core.Var, Any]
 
 # Their results are derived again in the backward pass, so that no array is stored in two shapes.
@@ -42,6 +42,7 @@ def layer_loop(
     def is_fetched(node: Any) -> bool:
         return prefetches and isinstance(node, Shard)
 
+    structure: Any
     nodes, structure = jax.tree.flatten(layers, lambda n: is_fetched(n) or _is_running_sum(n))
     gathers = tuple(_gather_like(node) if is_fetched(node) else None for node in nodes)
     nodes = [node.part if is_fetched(node) else node for node in nodes]
@@ -106,6 +107,8 @@ class _Layer:
         flat = jax.make_jaxpr(functools.partial(_inlined, nested))(*jax.tree.leaves(inputs))
         self._jaxpr = jaxpr = flat.jaxpr
         self._constants = dict(zip(jaxpr.constvars, flat.consts, strict=True))
+        self._results: Any
+        self._pull_back: Any
         self._results, self._pull_back = map(jax.tree.structure, shapes)
         self._residuals = jaxpr.outvars[self._results.num_leaves :]
         self._x = jaxpr.invars[: len(jax.tree.leaves(inputs[0]))]
@@ -152,7 +155,8 @@ def _forward(body: Body, gathers: _Gathers, *primals: Any) -> tuple[tuple[Any, A
     layer = _Layer(body, (x, _filled(whole, [values[0] for values in layers]), shared), perturbed)
 
     def step(before: Any, own: list[jax.Array]) -> tuple[Any, Any]:
-        index, x, whole, stacks = *before[:3], list(before[3])
+        index, x, whole, stacks = before
+        stacks = list(stacks)
 
         def store(place: int, value: jax.Array) -> jax.Array:
             stacks[place] = _put(stacks[place], index, value)

@@ -128,9 +128,10 @@ def on_whole_rows(function: Function) -> Function:
             is_count = jnp.issubdtype(value.dtype, jnp.integer)  # which all devices add up
             return jnp.where(first == 0, value, 0) if is_count else value
 
-        unsplit = FrozenDict({axis: on for axis, on in mode.split_axes.items() if axis != LENGTH})
+        unsplit = {axis: on for axis, on in mode.split_axes.items() if axis != LENGTH}
         ctx = jax.tree.map(lambda a: whole_rows(a, mode) if jnp.ndim(a) == 2 else a, ctx)
-        ctx = dataclasses.replace(ctx, mode=dataclasses.replace(mode, split_axes=unsplit))
+        whole = dataclasses.replace(mode, split_axes=FrozenDict(unsplit))
+        ctx = dataclasses.replace(ctx, mode=whole)
         y, state, *aux = function(*others, whole_rows(x, mode), state, ctx)
         return span(y, axis=1), state, *jax.tree.map(own_part, aux)
 

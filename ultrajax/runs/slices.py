@@ -82,7 +82,8 @@ class _StoredArrays(Mapping[str, Any]):
             "kvstore": store,
             "context": {"cache_pool": {"total_bytes_limit": limit}},
         }
-        return tensorstore.open(spec, read=True).result()
+        # FSDP may have padded it.
+        return tensorstore.open(spec, read=True).result()[*map(slice, entry["shape"])]
 
     def __contains__(self, name: object) -> bool:
         return name in self._places

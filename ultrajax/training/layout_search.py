@@ -79,7 +79,8 @@ class LayoutSearch:
         """Those that should fit in `memory`, fastest first; or else the one that comes nearest."""
         recompute = self.config.training.recompute
         levels = _LEVELS if recompute == "auto" else (recompute,)
-        fitting, too_large = [], []
+        fitting: list[Candidate] = []
+        too_large: list[Candidate] = []
         for parallel in self._tables():
             for level in levels:
                 if candidate := self.candidate(parallel, level):
@@ -108,8 +109,8 @@ class LayoutSearch:
             if in_stage % math.prod(split):
                 continue
             sizes = Sizes(in_stage // math.prod(split), *split)
-            shardings = [] if parallel.fsdp.enabled else [{"enabled": False}]
-            shardings.append({"enabled": True})
+            switches = [True] if parallel.fsdp.enabled else [False, True]
+            shardings: list[dict[str, int]] = [{"enabled": on} for on in switches]
             if near < in_stage and not parallel.fsdp.group_size:
                 shardings.append({"enabled": True, "group_size": near})
             for fsdp in shardings:
@@ -147,7 +148,7 @@ class LayoutSearch:
         micro_batches, itemsize = training.gradient_accumulation_steps, self._dtype.itemsize
         sent: dict[Route, float] = collections.defaultdict(float)
         widths = {CONTEXT_AXIS: 0.0, EXPERT_AXIS: 0.0, TENSOR_AXIS: 0.0}  # that a token sends
-        expert_layers = set()
+        expert_layers: set[int] = set()
         for name, weight in self._blueprint.weights.items():
             sharded = jax.tree.leaves(tuple(partitioner.specs[name]))
             own = weight.size / _devices(mesh, sharded)

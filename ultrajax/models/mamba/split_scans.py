@@ -30,6 +30,7 @@ def before_selective_scan(
     empty = jnp.zeros((len(v), *decay_rate.shape), jnp.float32)
     options: dict[str, Any] = {"step_bias": step_bias, "starts": ctx.starts, "backend": backend}
     _, own = selective_scan(v, step, decay_rate, write, write, state=empty, **options)
+    assert own is not None
 
     @jax.checkpoint  # so that no float32 step size is kept
     def total(step: jax.Array, bias: jax.Array) -> jax.Array:
