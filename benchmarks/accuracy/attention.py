@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.checks import Check, Verdict, accuracy_check, normal, refusal_check
+from benchmarks.checks import TOLERANCE, Check, Verdict, accuracy_check, normal, refusal_check
 from ultrajax.runtime import compute_dtype
 from ultrajax_kernels import backends, cards
 from ultrajax_kernels.attention import attention, rotary_attention, self_attention
@@ -91,6 +91,20 @@ def isolation_check(backend: str) -> Check:
     return Check(f"isolation on {backend}", run)
 
 
+def shared_dq_check() -> Verdict:
+    """Its bits need not repeat, so it is held to the two kernels, which the other checks cover."""
+    qkv = narrowed(*(normal(seed, 1, 4200, heads, 128) for seed, heads in enumerate((4, 2, 2))))
+
+    def gradients(deterministic: bool) -> np.ndarray:
+        op = partial(attention, backend="pallas", deterministic=deterministic)
+        both = jax.jit(lambda *x: jax.vjp(op, *x)[1](x[0]))
+        return np.concatenate(both(*qkv), axis=2).astype(np.float64)
+
+    ours, expected = gradients(False), gradients(True)
+    error = np.linalg.norm(ours - expected) / np.linalg.norm(expected)
+    return Verdict(bool(error <= TOLERANCE), f"the gradients are off by {error:.1e}")
+
+
 def from_ampere(check: Check) -> Check:
     def run() -> Verdict:
         is_older = backends.current_card().compute_capability < cards.AMPERE
@@ -119,5 +133,6 @@ CHECKS = [
     from_ampere(joint_check((700, 8, 1, 256), 64, True, True, None, 0)),
     *map(isolation_check, ("pallas", "xla")),
     from_ampere(isolation_check("cudnn")),
+    Check("one backward kernel against two", shared_dq_check),
     refusal_check("over 2^31 elements", attention, [_HUGE] * 3),
 ]
