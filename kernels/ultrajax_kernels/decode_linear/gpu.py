@@ -50,8 +50,11 @@ def product(call: Call) -> jax.Array:
 
 def products(x: jax.Array, stacks: Sequence[jax.Array], indices: Any, gated: bool) -> jax.Array:
     """x[G or 1, N, D] times the matrices at each of indices[G] -> [G, N, F]."""
-    rows, multiple = x.shape[1], 8 if instructions.is_hopper() else 16
-    parts = _parts(jnp.pad(x, ((0, 0), (0, -rows % multiple), (0, 0))), stacks, indices, gated)
+    rows = x.shape[1]
+    # Hopper's copies pad and clip a single tile themselves, which spares XLA a kernel for each.
+    if not (rows < 8 and instructions.is_hopper() and not backends.current_target().interpret):
+        x = jnp.pad(x, ((0, 0), (0, _whole_tiles(rows) - rows), (0, 0)))
+    parts = _parts(x, stacks, indices, gated)
     # Added term by term: a reduction would get a kernel of its own.
     return functools.reduce(jnp.add, list(parts[:, :, :rows])).astype(x.dtype)
 
@@ -59,7 +62,7 @@ def products(x: jax.Array, stacks: Sequence[jax.Array], indices: Any, gated: boo
 @functools.partial(jax.jit, static_argnums=3)
 def _parts(x: jax.Array, stacks: Sequence[jax.Array], indices: Any, gated: bool) -> jax.Array:
     """[splits, G, N, F]. The indices are an array, so that all layers share one compiled kernel."""
-    _, rows, width = x.shape
+    rows, width = _whole_tiles(x.shape[1]), x.shape[2]
     room = min(BUFFER_BYTES, backends.current_card().shared_memory - 1024 - 2 * rows * COLUMNS)
     fits = 4 * DEPTH * ((1 + gated) * COLUMNS + rows) <= room
     depth = DEPTH if fits and width % DEPTH == 0 else 64
@@ -70,12 +73,13 @@ def _parts(x: jax.Array, stacks: Sequence[jax.Array], indices: Any, gated: bool)
     steps = width // depth // splits
     stage_bytes = 2 * depth * (len(lanes) * COLUMNS + rows)
     stages = min(steps, room // stage_bytes)
-    out_dtype = x.dtype if splits == 1 else jnp.dtype("float32")
+    out_rows, out_dtype = (x.shape[1], x.dtype) if splits == 1 else (rows, jnp.dtype("float32"))
 
     def body(*refs: Any, xs: Any, ws: Any, staged: Any, full: Any) -> None:
         x_ref, weights, index_ref, out = refs
         group, split, tile = map(lax.axis_index, ("group", "split", "tile"))
         index = index_ref[group]
+        all_rows = pl.ds(0 * group, rows)  # Pallas checks the bounds of a constant slice
 
         def fetch(step: jax.Array) -> None:
             stage, inputs = lax.rem(step, stages), pl.ds((split * steps + step) * depth, depth)
@@ -87,7 +91,7 @@ def _parts(x: jax.Array, stacks: Sequence[jax.Array], indices: Any, gated: bool)
                     ]
                     is_mine = (first <= tile) & (tile < stop)
                     pl.when(is_mine)(functools.partial(copy, source, ws.at[stage, lane]))
-            copy(x_ref.at[group if len(x) > 1 else 0, :, inputs], xs.at[stage])
+            copy(x_ref.at[group if len(x) > 1 else 0, all_rows, inputs], xs.at[stage])
 
         def multiply(*sums: Any) -> list[jax.Array]:
             @pl.loop(0, steps)
@@ -107,7 +111,7 @@ def _parts(x: jax.Array, stacks: Sequence[jax.Array], indices: Any, gated: bool)
         y, *up = instructions.accumulate(multiply, *[(COLUMNS, rows)] * len(lanes))
         if gated:
             y = y / (1 + jnp.exp(-y)) * up[0]
-        target = out.at[split, group, :, pl.ds(tile * COLUMNS, COLUMNS)]
+        target = out.at[split, group, all_rows, pl.ds(tile * COLUMNS, COLUMNS)]
         y = plgpu.layout_cast(y.astype(out_dtype), plgpu.Layout.WGMMA_TRANSPOSED)
         if splits > 1:
             target.transpose((1, 0))[...] = y
@@ -122,7 +126,9 @@ def _parts(x: jax.Array, stacks: Sequence[jax.Array], indices: Any, gated: bool)
 
     return mosaic.kernel(
         body,
-        out_type=jax.ShapeDtypeStruct((splits, len(indices), rows, edges[-1] * COLUMNS), out_dtype),
+        out_type=jax.ShapeDtypeStruct(
+            (splits, len(indices), out_rows, edges[-1] * COLUMNS), out_dtype
+        ),
         scratch_types={
             "xs": memory(stages, rows, depth),
             "ws": memory(stages, len(lanes), depth, COLUMNS),
@@ -138,6 +144,10 @@ def _parts(x: jax.Array, stacks: Sequence[jax.Array], indices: Any, gated: bool)
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
     )(x, list(stacks), indices)
+
+
+def _whole_tiles(rows: int) -> int:
+    return rows + -rows % (8 if instructions.is_hopper() else 16)
 
 
 def _splits(tiles: int, steps: int) -> int:
