@@ -261,8 +261,9 @@ class Program:
     def _gradients(self, phase: Phase) -> Any:
         def loss_and_grads(state: TrainState, batch: Batch) -> tuple[jax.Array, Params]:
             state = jax.tree.map(padding.trimmed, state, self._shapes)
-            totals, _ = self._loss_and_grads(phase)(state, batch, 1.0)
-            return totals.loss, totals.grads
+            scale = state.loss_scale.value if phase.dtype == jnp.float16 else 1.0
+            totals, _ = self._loss_and_grads(phase)(state, batch, scale)
+            return totals.loss, jax.tree.map(lambda grad: grad / scale, totals.grads)
 
         return runtime.jit(loss_and_grads, phase.dtype)
 
