@@ -21,6 +21,8 @@ def measure_step(
     `attention` is the kernel that PyTorch tries first: CUDNN, FLASH or EFFICIENT.
     """
     torch.set_float32_matmul_precision("high")  # TF32
+    # The compiler's cache does not know the order, and would serve a block with another kernel.
+    torch.compiler.config.cache_key_tag = attention
     device = next(model.parameters()).device.type
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     inputs = torch.randint(vocab_size, (rows, length), device=device)
