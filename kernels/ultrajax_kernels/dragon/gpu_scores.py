@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from ultrajax_kernels import instructions
@@ -25,7 +26,7 @@ from ultrajax_kernels.instructions import Accumulator, Ref
 def lower_scores(keys: jax.Array) -> jax.Array:
     """keys[..., C, K] -> [..., C, C], whose tiles above the diagonal are not written."""
     if not instructions.is_hopper():
-        return keys @ keys.mT
+        return jnp.einsum("...ik,...jk->...ij", keys, keys)  # XLA would write out `keys.mT`
     *leading, size, key_width = keys.shape
     side, steps = math.gcd(size, 2 * BLOCK), key_width // TILE
     grid = {"chunk": math.prod(leading), "queries": size // BLOCK, "keys": size // side}
