@@ -50,8 +50,8 @@ GUIDE = {
 }
 SMALL = (
     "--hidden_size 8 --num_layers 2 --num_heads 2 --num_kv_heads 2 --intermediate_size 8 "
-    "--max_seq_length 16 --batch_size 2 --gradient_accumulation_steps 1 --max_steps 3 "
-    "--val_samples 2 --perf_log_interval 1"
+    "--max_seq_length 16 --batch_size 2 --gradient_accumulation_steps 1 --max_steps 12 "
+    "--val_samples 2 --perf_log_interval 1 --learning_rate 0.2 --warmup_steps 1"
 )
 TEXTS = inspect.getsource(shlex).split("\n\n")  # enough for a tenth to be held out
 
@@ -81,11 +81,12 @@ def run(capsys):
 
 
 def trained_runs():
-    """The runs under this folder, each of which has been seen to train and validate."""
+    """The runs under this folder, each of which has learned something of its text."""
     runs = [path.parent for path in Path().rglob("metrics.jsonl")]
     for run in runs:
-        for name in ("loss", "val_loss"):
-            assert logged(run, name)[3] == pytest.approx(math.log(50257), abs=0.2)
+        # In `dummy` no token is commoner than another, so a few steps teach nothing.
+        if json.loads((run / "config.json").read_text())["dataset"]["type"] != "dummy":
+            assert logged(run, "val_loss")[12] < math.log(50257) - 1
     return runs
 
 
