@@ -24,14 +24,42 @@ _INTRODUCTION = """\
 Generated from the schema by `python -m ultrajax.config.reference > docs/keys.md`.
 [Configuration](configuration.md) explains how to set these keys. An int is never negative, and a
 float is always finite."""
+_HEADER = "| key | type | default | meaning |\n|---|---|---|---|\n"
+_LEAST_REPEATED = 3  # fewer rows are quicker to read again than to look up
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 _NAMES = {str: "string", SecretStr: "secret string"}
 
 
 def render(root: type[Section] = Config) -> str:
     """Markdown with a table of keys for every section under `root`."""
-    blocks = [_INTRODUCTION, *_describe([root], "", {})]
+    blocks = [_INTRODUCTION, *_without_repeats(_describe([root], "", {}))]
     return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def _without_repeats(blocks: Iterator[str]) -> Iterator[str]:
+    """Where a table shares several rows with an earlier one, it only names their keys."""
+    first_seen: dict[str, str] = {}
+    table = place = "the top level"
+    for block in blocks:
+        if block.startswith("## "):
+            table = place = block.removeprefix("## ")
+        elif block.startswith("### "):
+            place = f"{table} with {block.removeprefix('### ').split(', ')[0]}"
+        if not block.startswith(_HEADER):
+            yield block
+            continue
+        rows = block.removeprefix(_HEADER).splitlines()
+        origins = [first_seen.setdefault(row, place) for row in rows]
+        repeated = {
+            origin: [row for row in rows if first_seen[row] == origin]
+            for origin in origins
+            if origin != place and origins.count(origin) >= _LEAST_REPEATED
+        }
+        own = [row for row in rows if first_seen[row] not in repeated]
+        yield _HEADER + "\n".join(own) if own else ""
+        for origin, shared in repeated.items():
+            keys = ", ".join(row.split(" | ")[0].removeprefix("| ") for row in shared)
+            yield f"As under {origin}: {keys}."
 
 
 def _describe(
@@ -106,8 +134,7 @@ def _summary(section: type[Section]) -> str:
 
 
 def _table(fields: dict[str, FieldInfo]) -> str:
-    header = ["| key | type | default | meaning |", "|---|---|---|---|"]
-    return "\n".join(header + [_row(*item) for item in fields.items()]) if fields else ""
+    return _HEADER + "\n".join(_row(*item) for item in fields.items()) if fields else ""
 
 
 def _row(key: str, field: FieldInfo) -> str:
