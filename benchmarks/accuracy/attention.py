@@ -91,18 +91,23 @@ def isolation_check(backend: str) -> Check:
     return Check(f"isolation on {backend}", run)
 
 
-def shared_dq_check() -> Verdict:
+def shared_dq_check(queries: int, keys: int, width: int, window: int | None) -> Check:
     """Its bits need not repeat, so it is held to the two kernels, which the other checks cover."""
-    qkv = narrowed(*(normal(seed, 1, 4200, heads, 128) for seed, heads in enumerate((4, 2, 2))))
 
-    def gradients(deterministic: bool) -> np.ndarray:
-        op = partial(attention, backend="pallas", deterministic=deterministic)
-        both = jax.jit(lambda *x: jax.vjp(op, *x)[1](x[0]))
-        return np.concatenate(both(*qkv), axis=2).astype(np.float64)
+    def run() -> Verdict:
+        shapes = (queries, 4), (keys, 2), (keys, 2)
+        qkv = narrowed(*(normal(seed, 1, *shape, width) for seed, shape in enumerate(shapes)))
 
-    ours, expected = gradients(False), gradients(True)
-    error = np.linalg.norm(ours - expected) / np.linalg.norm(expected)
-    return Verdict(bool(error <= TOLERANCE), f"the gradients are off by {error:.1e}")
+        def gradients(deterministic: bool) -> list[np.ndarray]:
+            op = partial(attention, backend="pallas", window=window, deterministic=deterministic)
+            both = jax.jit(lambda *x: jax.vjp(op, *x)[1](x[0]))
+            return [np.asarray(one, np.float64) for one in both(*qkv)]
+
+        pairs = zip(gradients(False), gradients(True), strict=True)
+        error = np.max([np.linalg.norm(one - two) / np.linalg.norm(two) for one, two in pairs])
+        return Verdict(bool(error <= TOLERANCE), f"the gradients are off by {error:.1e}")
+
+    return Check(f"one backward kernel against two, {queries, keys, width, window}", run)
 
 
 def from_ampere(check: Check) -> Check:
@@ -133,6 +138,7 @@ CHECKS = [
     from_ampere(joint_check((700, 8, 1, 256), 64, True, True, None, 0)),
     *map(isolation_check, ("pallas", "xla")),
     from_ampere(isolation_check("cudnn")),
-    Check("one backward kernel against two", shared_dq_check),
+    shared_dq_check(4200, 4200, 128, None),
+    shared_dq_check(6000, 6100, 64, 4100),
     refusal_check("over 2^31 elements", attention, [_HUGE] * 3),
 ]
