@@ -1,6 +1,7 @@
 # Every target sets up .venv first, so a fresh clone needs only Python 3.11-3.13 and make.
 #   make train [CONFIG=llama124m] [ARGS="--config.training.max_iters=100"]
 #   make test [ARGS="-k resume"]    make test-slow    make benchmark [ARGS="llama124m --profile"]
+#   make docs    builds the manual in build/site
 # EXTRAS=wandb,plot installs more extras; PYTHON=/path/to/python chooses the interpreter of .venv.
 
 export CONFIG = quickstart
@@ -23,7 +24,7 @@ installed = .venv/installed-$(subst $(space),$(comma),$(or $(sort $(1) $(ACCELER
 # Neighbouring tests share compiled programs, and `worksteal` keeps most of them in one worker.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: train install lint test test-slow benchmark
+.PHONY: train install lint test test-slow benchmark docs
 
 train: $(call installed)
 	$(BIN)/python -m ultrajax.main --config="$$CONFIG" $(ARGS)
@@ -44,6 +45,9 @@ test-slow: $(call installed,dev)
 
 benchmark: $(call installed)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(call installed,docs)
+	$(BIN)/mkdocs build
 
 # The pinned JAX needs Python 3.12; on 3.11 pip takes the newest versions that fit.
 # pip would compile the bytecode on one core. Like pip, pass over files that do not compile.

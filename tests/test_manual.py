@@ -36,6 +36,7 @@ USERS_FILES = {
     "prompts.jsonl": "".join(
         json.dumps({"prompt": f"{n}?", "answer": n}) + "\n" for n in range(40)
     ),
+    "corpus/notes.txt": "To be, or not to be: that is the question.\n" * 400,
     "questions.txt": "Who?\n",
     "wide.toml": "model.n_embd = 256",
     "text.toml": 'extends = "quickstart"',
@@ -72,6 +73,7 @@ def home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("home"))
         for name, text in USERS_FILES.items():
+            Path(name).parent.mkdir(exist_ok=True)
             Path(name).write_text(text)
         small = [*tiny_model("transformer"), *overrides(*SHORT, *TEXT)]
         assert main(["--config=quickstart", *small, "--output_dir=trained"]) == 0
@@ -99,6 +101,9 @@ def shrunk(command, arguments, capsys):
 def test_a_pages_commands_run(page, home, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(home, tmp_path / "home"))
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hi\n")))
+    shown_files = r"Save this as `(\S+)`:\n\n```\w+\n(.*?)^```"
+    for name, text in re.findall(shown_files, (ROOT / page).read_text(), re.MULTILINE | re.DOTALL):
+        Path(name).write_text(text)
     for words in our_commands(page):
         command, *arguments = ["train", *words] if words[0].startswith("-") else words
         for run in re.findall(
