@@ -18,8 +18,9 @@ from tests.kernels.support import (
     with_gradients,
 )
 from ultrajax_kernels import backends, experts
+from ultrajax_kernels.mlp import ACTIVATIONS
 
-BF16 = jnp.bfloat16
+BF16, GELU = jnp.bfloat16, ACTIVATIONS["gelu_tanh"]
 
 
 def inputs(tokens, width, hidden, count, dtype=jnp.float32):
@@ -100,15 +101,21 @@ def test_shapes_that_do_not_fit_are_refused():
 def test_the_kernel_says_what_it_cannot_do():
     arguments = inputs(128, 128, 128, 2, BF16)
     with backends.target(*H100), pytest.raises(backends.UnsupportedBackend, match="SiLU"):
-        experts(*arguments, activation=jax.nn.relu, backend="pallas")
+        experts(*arguments, activation=jnp.cos, backend="pallas")
 
 
 @needs_pallas
 @pytest.mark.slow
-@pytest.mark.parametrize("card", ["h100", "a100"])
-def test_interpreted_kernels(card):
+@pytest.mark.parametrize(
+    ("card", "activation", "gated"),
+    [("h100", jax.nn.silu, True), ("h100", GELU, True), ("a100", ACTIVATIONS["relu2"], False)],
+    ids=["swiglu", "geglu", "relu2"],
+)
+def test_interpreted_kernels(card, activation, gated):
+    x, choices, weights, gate, up, down = inputs(128, 120, 72, 2, BF16)
+    arguments = x, choices, weights.at[:9].set(0), gate if gated else None, up, down
     with interpreting_two_blocks(card):
-        assert_matches_reference("pallas", *inputs(192, 120, 72, 2, BF16), tolerance=1e-2)
+        assert_matches_reference("pallas", *arguments, tolerance=1e-2, activation=activation)
 
 
 @needs_gpu

@@ -37,6 +37,13 @@ from ultrajax_kernels import experts
 # Random biases on the choice load the devices very unevenly.
 _TABLE = {"enabled": True, "num_experts": 8, "shared_intermediate_size": 8, "scoring": "sigmoid"}
 MODEL = MODELS["moe"] | {"n_layer": 2, "moe": _TABLE}
+_LATENT = _TABLE | {"latent_size": 12, "top_k": 3, "n_group": 2, "topk_group": 1}
+FAMILIES = {
+    "transformer": MODEL,
+    "gated_delta": MODELS["gated_delta"] | {"n_layer": 2, "moe": _TABLE | {"scoring": "softmax"}},
+    "hybrid": MODELS["hybrid"]
+    | {"n_layer": 2, "attention_layers": [1], "activation": "relu2", "moe": _LATENT},
+}
 PAIRS = {
     "alone": layout(expert=4) | {"model.scan_layers": False},
     "data": layout(2, expert=2),
@@ -68,21 +75,24 @@ def test_no_visit_is_lost_even_if_one_device_gets_them_all(busy):
     assert_same(split, whole, x, choices, weights, *matrices, tolerance=1e-5)
 
 
-def program(keys):
+def program(keys, family="transformer"):
     replicas = keys["parallel.data.size"] * keys["parallel.expert.size"]
     sizes = {"training.block_size": LENGTH, "training.batch_size": ROWS // replicas}
-    return tiny_program(SCAN | keys | sizes | {"training.isolate_documents": True}, model=MODEL)
+    keys = SCAN | keys | sizes | {"training.isolate_documents": True}
+    return tiny_program(keys, model=FAMILIES[family])
 
 
 @functools.cache
-def on_one_device():
-    return gradients(program(layout()), BATCH)
+def on_one_device(family):
+    return gradients(program(layout(), family), BATCH)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pair", PAIRS)
-def test_each_gradient_with_each_other_axis(pair):
-    assert_same_leaves(gradients(program(PAIRS[pair]), BATCH), on_one_device(), ROUNDING)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_gradient_with_each_other_axis(family, pair):
+    actual = gradients(program(PAIRS[pair], family), BATCH)
+    assert_same_leaves(actual, on_one_device(family), ROUNDING)
 
 
 def test_a_device_holds_its_own_experts_and_under_fsdp_a_shard_of_those():

@@ -1,61 +1,101 @@
-"""SwiGLU experts on a GPU: the dense layer's six products, with a matrix per group of rows."""
+"""Experts on a GPU: a feed-forward layer's six products, with a matrix for each group of rows.
 
-import dataclasses
+There are slots for the most that the experts' padding can come to. No kernel reads or writes
+those that stay unused, so the time follows the visits.
+"""
+
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ultrajax_kernels import product
+from ultrajax_kernels import product, routes
+from ultrajax_kernels.experts import gpu_rows
 from ultrajax_kernels.experts.call import Call, owners
-from ultrajax_kernels.experts.xla import in_order
+from ultrajax_kernels.experts.gpu_units import Form, activate, differentiate, divisor
+from ultrajax_kernels.mlp.call import ACTIVATIONS
 from ultrajax_kernels.padding import pad, round_up
-from ultrajax_kernels.product import GROUP_ROWS, PIECE, TILE, Tile, tiled_product
-from ultrajax_kernels.swiglu.gpu import activate, differentiate, interleaved
+from ultrajax_kernels.product import GROUP_ROWS, PIECE, TILE, Groups, Tile, tiled_product
+from ultrajax_kernels.swiglu.gpu import interleaved
+
+_NAMES = {function: name for name, function in (ACTIVATIONS | {"silu": jax.nn.silu}).items()}
+
+
+class _Sorted(NamedTuple):
+    """Where the visits lie, among S slots. S stands for nowhere."""
+
+    route: routes.Route
+    blanks: jax.Array  # int32[E * GROUP_ROWS]: the slots that pad each expert's last group
+    groups: Groups
+    spans: jax.Array  # int32[E, 2]: each expert's first piece of slots, and how many it fills
+
+    @classmethod
+    def of(cls, call: Call) -> "_Sorted":
+        # With a piece for each expert, no sum in the gradient of its matrices is empty.
+        route, bounds, visits = call.sorted_by_expert(GROUP_ROWS, least_tiles=1)
+        count, firsts = len(route.copies), bounds[:-1] * GROUP_ROWS
+        blanks = (firsts + visits)[:, None] + jnp.arange(GROUP_ROWS)
+        return cls(
+            route,
+            jnp.where(blanks < bounds[1:, None] * GROUP_ROWS, blanks, count).ravel(),
+            Groups(owners(bounds, count // GROUP_ROWS), bounds[-1:]),
+            jnp.stack([firsts // PIECE, jnp.maximum(-(-visits // PIECE), 1)], axis=1),
+        )
+
+    def spread(self, x: jax.Array) -> jax.Array:
+        return gpu_rows.spread(x, self.route.slots, self.blanks, len(self.route.copies))
+
+    def collect(self, rows: jax.Array) -> jax.Array:
+        return gpu_rows.collect(rows, self.route.slots)
 
 
 def unsupported(call: Call) -> str | None:
     count, width, hidden = len(call.up), *(round_up(size, TILE) for size in call.up.shape[1:])
     if call.x.dtype not in (jnp.bfloat16, jnp.float16):
         return f"it needs bfloat16 or float16, not {call.x.dtype}"
-    if call.gate is None or call.activation is not jax.nn.silu:
-        return "it needs a gate and the SiLU activation"
+    if call.activation not in _NAMES:
+        return "it needs SiLU, or one of `mlp.ACTIVATIONS`"
     if len(call.x) < TILE:
         return f"it needs at least {TILE} tokens, not {len(call.x)}"
     rows = (call.most_visits // GROUP_ROWS + count) * GROUP_ROWS  # once they are sorted
-    return product.unsupported(rows, hidden, width, rows * 2 * hidden, 2 * count * width * hidden)
+    sizes = rows * 2 * hidden, 2 * count * width * hidden, len(call.x) * width
+    return product.unsupported(rows, hidden, width, *sizes)
 
 
 def experts(call: Call) -> jax.Array:
-    assert call.gate is not None
-    gate, up, down = (pad(pad(w, 1, TILE), 2, TILE) for w in (call.gate, call.up, call.down))
-    function = functools.partial(_swiglu, interleaved(gate, up), down)
-    widened = dataclasses.replace(call, x=pad(call.x, 1, TILE))
-    # With a tile for each expert, no sum in the gradient of its matrices is empty.
-    return in_order(widened, function, GROUP_ROWS, least=1)[:, : call.x.shape[1]]
+    matrices = call.gate, call.up, call.down
+    gate, up, down = jax.tree.map(lambda w: pad(pad(w, 1, TILE), 2, TILE), matrices)
+    inward = up if gate is None else interleaved(gate, up)
+    form, order = Form(_NAMES[call.activation], gate is not None, call.x.dtype), _Sorted.of(call)
+    weights = routes.spread(call.weights.reshape(-1, 1), order.route.of_copies())[:, 0]
+    return _experts(form, pad(call.x, 1, TILE), weights, inward, down, order)[:, : call.x.shape[1]]
 
 
-@jax.custom_vjp
-def _swiglu(both: jax.Array, down: jax.Array, x: jax.Array, bounds: jax.Array) -> jax.Array:
-    return _forward(both, down, x, bounds)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _experts(form: Form, *arguments: Any) -> jax.Array:
+    return _forward(form, *arguments)[0]
 
 
-def _forward(both: jax.Array, down: jax.Array, x: jax.Array, bounds: jax.Array) -> Any:
-    groups = owners(bounds, len(x) // GROUP_ROWS)
-    projected, hidden = activate(x, both, groups)
-    y = _product(hidden, down, groups, transposed=False)
-    return y, (both, down, x, bounds, groups, projected, hidden)
+def _forward(
+    form: Form, x: jax.Array, weights: jax.Array, inward: jax.Array, down: jax.Array, order: _Sorted
+) -> Any:
+    rows, weights = order.spread(x), divisor(weights) if form.is_lean else weights
+    projected, hidden = activate(form, rows, inward, weights, order.groups)
+    y = order.collect(_product(hidden, down, order.groups, transposed=False))
+    return y, (rows, weights, inward, down, order, projected, hidden)
 
 
-def _backward(saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, None]:
-    both, down, x, bounds, groups, projected, hidden = saved
-    dprojected = differentiate(dy, down, projected, hidden, groups)
-    dx = _product(dprojected, both, groups, transposed=True)
-    return _per_expert(x, dprojected, bounds), _per_expert(hidden, dy, bounds), dx, None
+def _backward(form: Form, saved: Any, dy: jax.Array) -> tuple[jax.Array | None, ...]:
+    rows, weights, inward, down, order, projected, hidden = saved
+    dy = order.spread(dy)
+    dprojected, dweights = differentiate(form, dy, down, weights, projected, hidden, order.groups)
+    ddown = _per_expert(hidden, dy, order.spans)
+    dx = order.collect(_product(dprojected, inward, order.groups, transposed=True))
+    return dx, dweights, _per_expert(rows, dprojected, order.spans), ddown, None
 
 
-_swiglu.defvjp(_forward, _backward)
+_experts.defvjp(_forward, _backward)
 
 
 def _store(values: jax.Array, tile: Tile, out: Any) -> None:
@@ -63,7 +103,7 @@ def _store(values: jax.Array, tile: Tile, out: Any) -> None:
 
 
 @functools.partial(jax.jit, static_argnames="transposed")
-def _product(x: jax.Array, matrices: jax.Array, groups: jax.Array, transposed: bool) -> jax.Array:
+def _product(x: jax.Array, matrices: jax.Array, groups: Groups, transposed: bool) -> jax.Array:
     out = jax.ShapeDtypeStruct((len(x), matrices.shape[1 if transposed else 2]), x.dtype)
     return tiled_product(
         x,
@@ -77,9 +117,9 @@ def _product(x: jax.Array, matrices: jax.Array, groups: jax.Array, transposed: b
 
 
 @jax.jit
-def _per_expert(x: jax.Array, dy: jax.Array, bounds: jax.Array) -> jax.Array:
+def _per_expert(x: jax.Array, dy: jax.Array, spans: jax.Array) -> jax.Array:
     """x.T @ dy over the rows of each expert: [E, x's width, dy's width]."""
-    count, columns = len(bounds) - 1, dy.shape[1]
+    count, columns = len(spans), dy.shape[1]
     (stacked,) = tiled_product(
         x,
         dy,
@@ -87,6 +127,6 @@ def _per_expert(x: jax.Array, dy: jax.Array, bounds: jax.Array) -> jax.Array:
         finish=_store,
         out_type=[jax.ShapeDtypeStruct((count * x.shape[1], columns), x.dtype)],
         name="experts_gradient",
-        spans=bounds * (GROUP_ROWS // PIECE),
+        spans=spans,
     )
     return stacked.reshape(count, -1, columns)

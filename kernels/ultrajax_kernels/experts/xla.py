@@ -28,7 +28,7 @@ def experts(call: Call) -> jax.Array:
             sizes = jnp.diff(bounds)
             return call.feed_forward(rows, lambda x, matrices: _ragged(x, matrices, sizes))
 
-        return in_order(call, ragged, tile=1)
+        return _in_order(call, ragged, tile=1)
 
     tile = _tile(call)
 
@@ -37,14 +37,14 @@ def experts(call: Call) -> jax.Array:
         which = owners(bounds, len(tiles))
         return call.feed_forward(tiles, lambda *pair: _product(*pair, which)).reshape(rows.shape)
 
-    return in_order(call, tiled, tile)
+    return _in_order(call, tiled, tile)
 
 
-def in_order(
-    call: Call, function: Callable[[jax.Array, jax.Array], jax.Array], tile: int, least: int = 0
+def _in_order(
+    call: Call, function: Callable[[jax.Array, jax.Array], jax.Array], tile: int
 ) -> jax.Array:
     """The op's result, given the experts as `function(rows, bounds)`. Unused rows are zeros."""
-    route, bounds, _ = call.sorted_by_expert(tile, least)
+    route, bounds, _ = call.sorted_by_expert(tile)
     scales = routes.spread(call.weights.reshape(-1, 1), route.of_copies())
     return routes.collect(function(routes.spread(call.x, route), bounds), scales, route)
 

@@ -8,9 +8,18 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ultrajax_kernels import cards, instructions, mosaic
 from ultrajax_kernels.product import hopper, mma
-from ultrajax_kernels.product.plan import GROUP_ROWS, PIECE, TILE, Block, Plan, Tile
+from ultrajax_kernels.product.plan import GROUP_ROWS, PIECE, TILE, Block, Groups, Plan, Tile
 
-__all__ = ["GROUP_ROWS", "PIECE", "TILE", "Tile", "best_columns", "tiled_product", "unsupported"]
+__all__ = [
+    "GROUP_ROWS",
+    "PIECE",
+    "TILE",
+    "Groups",
+    "Tile",
+    "best_columns",
+    "tiled_product",
+    "unsupported",
+]
 
 
 def unsupported(rows: int, columns: int, depth: int, *sizes: int) -> str | None:
@@ -38,7 +47,7 @@ def tiled_product(
     out_type: Sequence[jax.ShapeDtypeStruct],
     name: str,
     enabled: jax.Array | None = None,
-    groups: jax.Array | None = None,
+    groups: Groups | None = None,
     spans: jax.Array | None = None,
 ) -> Any:
     """Runs `finish(product, tile, *operands, *outputs)` on each float32 tile of `left @ right`.
@@ -51,20 +60,21 @@ def tiled_product(
         operands: arrays or references for the epilogue, which gets them in device memory.
         prepare: `(tile, *operands, *outputs)`, run ahead of the tile's product to start loads.
         enabled: int32[1]. At 0 the kernel does nothing, with no need for the host to know.
-        groups: int32[M / GROUP_ROWS]. `right` then leads with an axis of matrices, from which
-            these choose one for every GROUP_ROWS rows.
-        spans: int32[E + 1], strictly rising. `left` is then [K, M], and the result is E products
-            one below another, of which the e-th sums over pieces spans[e] to spans[e + 1] of K.
+        groups: `right` then leads with an axis of matrices, from which these choose.
+        spans: int32[E, 2]. `left` is then [K, M], and the result is E products one below another.
+            The e-th sums over spans[e, 1] pieces of K, at least one, from piece spans[e, 0].
     """
     form = hopper if instructions.is_hopper() else mma
     columns, depth = right.shape[-2:] if transposed else right.shape[:-3:-1]
-    wide = spans is None and columns % (2 * TILE) == 0 and form.is_wide(depth, prepare is not None)
+    if spans is not None:
+        depth //= len(spans)
+    wide = columns % (2 * TILE) == 0 and form.is_wide(depth, prepare is not None)
     row_tiles = left.shape[0 if spans is None else 1] // TILE
     plan = Plan(
         row_tiles=row_tiles,
         column_tiles=columns // (TILE << wide),
         columns=TILE << wide,
-        products=1 if spans is None else len(spans) - 1,
+        products=1 if spans is None else len(spans),
         left_transposed=spans is not None,
         right_transposed=transposed,
         cluster=1 if row_tiles % form.CLUSTER else form.CLUSTER,

@@ -101,7 +101,8 @@ def run(
         def _step(step: jax.Array) -> None:
             slot = lax.rem(first + step, stages)
             plgpu.barrier_wait(full.at[team * stages + slot])
-            left = lefts.at[slot] if sharers == 1 else lefts.at[slot, pl.ds(top, height)]
+            own_rows = (slice(None),) * block.plan.left_transposed + (pl.ds(top, height),)
+            left = lefts.at[slot] if sharers == 1 else lefts.at[slot, *own_rows]
             product.add(*block.factors(left, rights.at[slot]))
             instructions.wait_for_products(1)
             previous = lax.rem(first + step + stages - 1, stages)

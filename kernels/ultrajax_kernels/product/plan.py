@@ -19,6 +19,13 @@ GROUP_ROWS = 2 * TILE  # a cluster's
 BAND = 16  # row tiles that go through all columns together, and so stay in the L2 cache
 
 
+class Groups(NamedTuple):
+    """Each GROUP_ROWS rows have a matrix of their own."""
+
+    matrices: Any  # int32[M / GROUP_ROWS]
+    used: Any  # int32[1]: the groups after these are skipped, and their results undefined
+
+
 class Tile(NamedTuple):
     """Where a tile lies, and the warpgroup's own shared memory."""
 
@@ -89,8 +96,8 @@ class Plan:
             repeated = jnp.repeat(values, self.tiles // self.products)
             return jnp.pad(repeated, (0, turns * self.workers - self.tiles)).reshape(turns, -1)
 
-        pieces = per_tile(jnp.diff(spans))
-        return jnp.stack([pieces.cumsum(0) - pieces, per_tile(spans[:-1]), pieces], -1).ravel()
+        pieces = per_tile(spans[:, 1])
+        return jnp.stack([pieces.cumsum(0) - pieces, per_tile(spans[:, 0]), pieces], -1).ravel()
 
     def stages(self, count: int, depth: int, dtype: Any) -> dict[str, Any]:
         """The scratch types of `count` tiles of each operand, `depth` deep."""
@@ -109,11 +116,13 @@ class Block:
     left: Ref
     right: Ref
     enabled: Ref | None
-    groups: Ref | None
+    groups: Groups | None
     schedule: Ref | None
 
     def turns(self) -> jax.Array:
         tiles, workers = self.plan.tiles, self.plan.workers
+        if self.groups is not None:
+            tiles = self._used_rows() * self.plan.column_tiles
         turns = lax.div(tiles - lax.axis_index("worker") + workers - 1, workers)
         return turns if self.enabled is None else turns * self.enabled[0]
 
@@ -121,11 +130,16 @@ class Block:
         """The turn's row and column, counted in tiles."""
         plan, index = self.plan, self._index(turn)
         row_groups = plan.row_tiles // plan.cluster
-        band = max(n for n in range(1, BAND // plan.cluster + 1) if row_groups % n == 0)
+        bands = range(1, BAND // plan.cluster + 1)
+        band = max(n for n in bands if self.groups is not None or row_groups % n == 0)
         first_row = lax.div(index, band * plan.column_tiles) * band
-        row = (first_row + lax.rem(index, band)) * plan.cluster
+        height: Any = band
+        if self.groups is not None:  # the last band may be lower
+            index -= first_row * plan.column_tiles
+            height = jnp.minimum(band, self._used_rows() - first_row)
+        row = (first_row + lax.rem(index, height)) * plan.cluster
         row += lax.axis_index("cluster") if plan.cluster > 1 else 0
-        return row, lax.rem(lax.div(index, band), plan.column_tiles)
+        return row, lax.rem(lax.div(index, height), plan.column_tiles)
 
     def span(self, turn: Any) -> tuple[Any, ...]:
         """In pieces of the sum: how many the block took before, the turn's first, and how many."""
@@ -138,7 +152,8 @@ class Block:
         plan, (row, column) = self.plan, self.locate(turn)
         own_row = row if plan.products == 1 else lax.rem(row, plan.row_tiles)
         rows, columns = pl.ds(own_row * TILE, TILE), pl.ds(column * plan.columns, plan.columns)
-        matrix = () if self.groups is None else (self.groups[lax.div(row, GROUP_ROWS // TILE)],)
+        groups = self.groups
+        matrix = () if groups is None else (groups.matrices[lax.div(row, GROUP_ROWS // TILE)],)
         return lambda depth: (
             self.left.at[(depth, rows) if plan.left_transposed else (rows, depth)],
             self.right.at[
@@ -152,6 +167,11 @@ class Block:
             left.transpose((1, 0)) if self.plan.left_transposed else left,
             right.transpose((1, 0)) if self.plan.right_transposed else right,
         )
+
+    def _used_rows(self) -> jax.Array:
+        """In tiles, of which a cluster's count as one."""
+        assert self.groups is not None
+        return self.groups.used[0] * (GROUP_ROWS // TILE // self.plan.cluster)
 
     def _index(self, turn: Any) -> jax.Array:
         return lax.axis_index("worker") + turn * self.plan.workers
