@@ -39,7 +39,7 @@ class Softmax(NamedTuple):
 SoftmaxOf = Callable[[Call], Softmax]
 
 
-class _Gradients(NamedTuple):
+class Gradients(NamedTuple):
     """Float32 gradients of the loss, which the backward pass has only to scale."""
 
     x: jax.Array
@@ -53,17 +53,15 @@ def loss_share(softmax: SoftmaxOf, call: Call) -> jax.Array:
     return (call.weights * token_loss_shares(softmax, call)).sum()
 
 
-def _loss_share_forward(
-    softmax: SoftmaxOf, call: Call
-) -> tuple[jax.Array, tuple[Call, _Gradients]]:
+def _loss_share_forward(softmax: SoftmaxOf, call: Call) -> tuple[jax.Array, tuple[Call, Gradients]]:
     gradients = _gradients(softmax, call)
     return (call.weights * gradients.weights).sum(), (call, gradients)
 
 
 def _loss_share_backward(
-    softmax: SoftmaxOf, saved: tuple[Call, _Gradients], cotangent: jax.Array
+    softmax: SoftmaxOf, saved: tuple[Call, Gradients], cotangent: jax.Array
 ) -> tuple[Call]:
-    return (_cotangents(*saved, cotangent),)
+    return (cotangents(*saved, cotangent),)
 
 
 loss_share.defvjp(_loss_share_forward, _loss_share_backward)
@@ -73,7 +71,7 @@ loss_share.defvjp(_loss_share_forward, _loss_share_backward)
 def token_loss_shares(softmax: SoftmaxOf, call: Call) -> jax.Array:
     """This device's share of each token's loss, float32[N], whatever the weights."""
     head = call.head.astype(call.x.dtype)
-    losses = jax.lax.map(lambda rows: softmax(_chunk(call, head, rows)).losses, _split(call))
+    losses = jax.lax.map(lambda rows: softmax(chunk_of(call, head, rows)).losses, split(call))
     return losses.ravel()[: len(call.x)]
 
 
@@ -83,7 +81,7 @@ def _token_loss_shares_backward(
     # The gradient wanted is that of the sum which has the tokens' cotangents as its weights.
     gradients = _gradients(softmax, dataclasses.replace(call, weights=cotangent))
     gradients = gradients._replace(weights=jnp.zeros_like(gradients.weights))
-    return (_cotangents(call, gradients, jnp.float32(1)),)
+    return (cotangents(call, gradients, jnp.float32(1)),)
 
 
 token_loss_shares.defvjp(
@@ -91,7 +89,7 @@ token_loss_shares.defvjp(
 )
 
 
-def _cotangents(call: Call, gradients: _Gradients, scale: jax.Array) -> Call:
+def cotangents(call: Call, gradients: Gradients, scale: jax.Array) -> Call:
     """Rounds only after scaling, so that a loss scale saves small gradients."""
     return dataclasses.replace(
         call,
@@ -102,7 +100,7 @@ def _cotangents(call: Call, gradients: _Gradients, scale: jax.Array) -> Call:
     )
 
 
-def _gradients(softmax: SoftmaxOf, call: Call) -> _Gradients:
+def _gradients(softmax: SoftmaxOf, call: Call) -> Gradients:
     tokens, dtype = len(call.x), call.x.dtype
     head = call.head.astype(dtype)
     head_unit = jnp.float32(1)
@@ -111,7 +109,7 @@ def _gradients(softmax: SoftmaxOf, call: Call) -> _Gradients:
         head_unit = jnp.where(heaviest > 0, heaviest, 1) / FLOAT16_GAIN
 
     def add_chunk(dhead: jax.Array, rows: _Rows) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        chunk = _chunk(call, head, rows)
+        chunk = chunk_of(call, head, rows)
         losses, total, errors = softmax(chunk)
         factor = (chunk.weights / total)[:, None]
         dx = factor * jnp.matmul(errors, head, preferred_element_type=jnp.float32)
@@ -120,10 +118,10 @@ def _gradients(softmax: SoftmaxOf, call: Call) -> _Gradients:
         return dhead, (dx, losses)
 
     zeros = vary_like(jnp.zeros(head.shape, jnp.float32), call)
-    dhead, per_chunk = jax.lax.scan(add_chunk, zeros, _split(call))
+    dhead, per_chunk = jax.lax.scan(add_chunk, zeros, split(call))
     dx, losses = per_chunk
     dx = dx.reshape(-1, dx.shape[-1])[:tokens]
-    return _Gradients(dx, dhead, head_unit, losses.ravel()[:tokens])
+    return Gradients(dx, dhead, head_unit, losses.ravel()[:tokens])
 
 
 def with_targets(chunk: Call, exponentials: jax.Array, target_errors: jax.Array) -> jax.Array:
@@ -135,7 +133,7 @@ def with_targets(chunk: Call, exponentials: jax.Array, target_errors: jax.Array)
     )
 
 
-def _split(call: Call) -> _Rows:
+def split(call: Call) -> _Rows:
     """The tokens as [chunks, rows, ...], padded with tokens of no weight."""
     tokens = len(call.x)
     budget = CHUNK_BYTES[backends.current_target().platform]
@@ -143,13 +141,13 @@ def _split(call: Call) -> _Rows:
     chunks = max(math.ceil(tokens / (most_rows * ROW_MULTIPLE)), 1)
     rows = tokens if chunks == 1 else math.ceil(tokens / (chunks * ROW_MULTIPLE)) * ROW_MULTIPLE
 
-    def split(x: jax.Array) -> jax.Array:
+    def cut(x: jax.Array) -> jax.Array:
         padding = [(0, chunks * rows - tokens)] + [(0, 0)] * (x.ndim - 1)
         return jnp.pad(x, padding).reshape(chunks, rows, *x.shape[1:])
 
-    return split(call.x), split(call.targets), split(call.weights)
+    return cut(call.x), cut(call.targets), cut(call.weights)
 
 
-def _chunk(call: Call, head: jax.Array, rows: _Rows) -> Call:
+def chunk_of(call: Call, head: jax.Array, rows: _Rows) -> Call:
     x, targets, weights = rows
     return dataclasses.replace(call, x=x, head=head, targets=targets, weights=weights)

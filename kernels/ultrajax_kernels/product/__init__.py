@@ -49,13 +49,14 @@ def tiled_product(
     enabled: jax.Array | None = None,
     groups: Groups | None = None,
     spans: jax.Array | None = None,
+    buffers: Sequence[jax.ShapeDtypeStruct] = (),
 ) -> Any:
     """Runs `finish(product, tile, *operands, *outputs)` on each float32 tile of `left @ right`.
 
     A tile has TILE columns, and TILE rows or half as many.
 
     Args:
-        left: [M, K], in 16 bits.
+        left: [M, K], in 16 bits. Hopper also takes float8, if `transposed` and without `spans`.
         right: [K, N], or [N, K] if `transposed`.
         operands: arrays or references for the epilogue, which gets them in device memory.
         prepare: `(tile, *operands, *outputs)`, run ahead of the tile's product to start loads.
@@ -63,22 +64,28 @@ def tiled_product(
         groups: `right` then leads with an axis of matrices, from which these choose.
         spans: int32[E, 2]. `left` is then [K, M], and the result is E products one below another.
             The e-th sums over spans[e, 1] pieces of K, at least one, from piece spans[e, 0].
+        buffers: on Hopper, matrices that take the place of a tile's usual two, in as many bytes.
+            The tile then has TILE rows.
     """
     form = hopper if instructions.is_hopper() else mma
     columns, depth = right.shape[-2:] if transposed else right.shape[:-3:-1]
     if spans is not None:
         depth //= len(spans)
-    wide = columns % (2 * TILE) == 0 and form.is_wide(depth, prepare is not None)
+    piece = 2 * PIECE // left.dtype.itemsize
+    wide = not buffers and columns % (2 * TILE) == 0
+    wide = wide and form.is_wide(depth * PIECE // piece, prepare is not None)
     row_tiles = left.shape[0 if spans is None else 1] // TILE
     plan = Plan(
         row_tiles=row_tiles,
         column_tiles=columns // (TILE << wide),
         columns=TILE << wide,
         products=1 if spans is None else len(spans),
+        piece=piece,
         left_transposed=spans is not None,
         right_transposed=transposed,
         cluster=1 if row_tiles % form.CLUSTER else form.CLUSTER,
         resident=form.resident_blocks(),
+        buffers=tuple(buffers),
     )
     schedule = None if spans is None else plan.schedule(spans)
     tables = {"enabled": enabled, "groups": groups, "schedule": schedule}
@@ -100,5 +107,5 @@ def tiled_product(
         compiler_params=plgpu.CompilerParams(
             approx_math=True, reduction_scratch_bytes=0, lowering_semantics=form.SEMANTICS
         ),
-        **form.options(plan, left.dtype),
+        **form.options(plan, left.dtype, right.dtype),
     )(left, right, tables, *operands)

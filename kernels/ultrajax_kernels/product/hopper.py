@@ -34,12 +34,14 @@ def is_wide(depth: int, epilogue_loads: bool) -> bool:
     return depth >= (3072 if epilogue_loads else 1024)
 
 
-def options(plan: Plan, dtype: Any) -> dict[str, Any]:
+def options(plan: Plan, *dtypes: Any) -> dict[str, Any]:
     """Those of `mosaic.kernel`."""
     stages, sharers = STAGES[plan.columns], plan.columns // TILE
     free: dict[str, Any] = {"num_arrivals": sharers, "num_barriers": stages}
-    scratch = plan.stages(stages, PIECE, dtype) | {
-        "own": matrices((_CONSUMERS, 2, TILE // sharers, PIECE), dtype),
+    results = dtypes[0] if plan.piece == PIECE else jnp.bfloat16
+    own = [matrices((_CONSUMERS, *one.shape), one.dtype) for one in plan.buffers]
+    scratch = plan.stages(stages, plan.piece, *dtypes) | {
+        "own": own or matrices((_CONSUMERS, 2, TILE // sharers, PIECE), results),
         "full": plgpu.Barrier(num_arrivals=2, num_barriers=_CONSUMERS // sharers * stages),
         "free": plgpu.ClusterBarrier(collective_axes=("cluster",), **free)
         if plan.cluster > 1
@@ -67,7 +69,7 @@ def run(
     loaded: Ref,
 ) -> None:
     group, turns = lax.axis_index("warpgroup"), block.turns()
-    cluster = "cluster" if block.plan.cluster > 1 else None
+    cluster, piece = "cluster" if block.plan.cluster > 1 else None, block.plan.piece
     stages, sharers = STAGES[block.plan.columns], block.plan.columns // TILE
     # Teams take turns. Each has barriers of its own, as it must see all phases of one.
     teams, height = _CONSUMERS // sharers, TILE // sharers
@@ -86,7 +88,7 @@ def run(
                 slot = lax.rem(before + step, stages)
                 pl.when(before + step >= stages)(lambda: plgpu.barrier_wait(free.at[slot]))
                 arrived = full.at[lax.rem(turn, teams) * stages + slot]
-                left, right = windows(pl.ds((first_piece + step) * PIECE, PIECE))
+                left, right = windows(pl.ds((first_piece + step) * piece, piece))
                 instructions.copy_in(left, lefts.at[slot], arrived)
                 instructions.copy_in(right, rights.at[slot], arrived, cluster)
 
@@ -120,7 +122,8 @@ def run(
         def _tile(own_turn: jax.Array) -> None:
             turn = own_turn * teams + team
             row, column = block.locate(turn)
-            rows, memory = pl.ds(row * TILE + top, height), (own.at[group], loaded.at[group])
+            buffers = [one.at[group] for one in own] if block.plan.buffers else own.at[group]
+            rows, memory = pl.ds(row * TILE + top, height), (buffers, loaded.at[group])
             tiles = [Tile(rows, column * sharers + index, *memory) for index in range(sharers)]
             prepare(tiles[0])
             shape = height, block.plan.columns

@@ -31,10 +31,10 @@ def is_wide(depth: int, epilogue_loads: bool) -> bool:
     return False
 
 
-def options(plan: Plan, dtype: Any) -> dict[str, Any]:
+def options(plan: Plan, *dtypes: Any) -> dict[str, Any]:
     """Those of `mosaic.kernel`."""
-    scratch = plan.stages(STAGES, DEPTH, dtype) | {
-        "own": matrices((2, TILE, PIECE), dtype),
+    scratch = plan.stages(STAGES, DEPTH, *dtypes) | {
+        "own": matrices((2, TILE, PIECE), dtypes[0]),
         "full": plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
         "loaded": plgpu.Barrier(num_arrivals=2),
     }

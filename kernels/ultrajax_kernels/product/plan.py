@@ -74,10 +74,12 @@ class Plan:
     column_tiles: int
     columns: int  # of a turn's tile: TILE, or twice that
     products: int  # one below another; see `spans`
+    piece: int  # terms of the sum that fill a swizzle
     left_transposed: bool
     right_transposed: bool
     cluster: int  # blocks on neighbouring rows that share one load of the right operand
     resident: int  # blocks that the card holds at once
+    buffers: tuple[jax.ShapeDtypeStruct, ...] = ()  # an epilogue's own; see `tiled_product`
 
     @property
     def tiles(self) -> int:
@@ -99,12 +101,14 @@ class Plan:
         pieces = per_tile(spans[:, 1])
         return jnp.stack([pieces.cumsum(0) - pieces, per_tile(spans[:, 0]), pieces], -1).ravel()
 
-    def stages(self, count: int, depth: int, dtype: Any) -> dict[str, Any]:
+    def stages(self, count: int, depth: int, *dtypes: Any) -> dict[str, Any]:
         """The scratch types of `count` tiles of each operand, `depth` deep."""
         left, right = (depth, TILE), (depth, self.columns)
+        left = left if self.left_transposed else left[::-1]
+        right = right[::-1] if self.right_transposed else right
         return {
-            "lefts": matrices((count, *(left if self.left_transposed else left[::-1])), dtype),
-            "rights": matrices((count, *(right[::-1] if self.right_transposed else right)), dtype),
+            "lefts": matrices((count, *left), dtypes[0]),
+            "rights": matrices((count, *right), dtypes[1]),
         }
 
 
@@ -144,7 +148,8 @@ class Block:
     def span(self, turn: Any) -> tuple[Any, ...]:
         """In pieces of the sum: how many the block took before, the turn's first, and how many."""
         if self.schedule is None:
-            return turn * (self.left.shape[1] // PIECE), 0, self.left.shape[1] // PIECE
+            pieces = self.left.shape[1] // self.plan.piece
+            return turn * pieces, 0, pieces
         return tuple(self.schedule[3 * self._index(turn) + i] for i in range(3))
 
     def windows(self, turn: Any) -> Any:
@@ -178,8 +183,9 @@ class Block:
 
 
 def matrices(shape: tuple[int, ...], dtype: Any) -> Any:
-    columns = min(shape[-1], PIECE)
-    return plgpu.SMEM(shape, dtype, transforms=mosaic.swizzled(columns, 2 * columns))
+    size = jnp.dtype(dtype).itemsize
+    columns = min(shape[-1], 2 * PIECE // size)
+    return plgpu.SMEM(shape, dtype, transforms=mosaic.swizzled(columns, size * columns))
 
 
 def _spread(vector: Ref, axis: int, rows: int) -> jax.Array:

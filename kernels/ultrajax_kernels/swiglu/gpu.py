@@ -73,6 +73,24 @@ def _sigmoid(x: jax.Array) -> jax.Array:
     return 0.5 * jnp.tanh(0.5 * x) + 0.5  # one special-function instruction rather than two
 
 
+def lean_activation(gate: jax.Array, up: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The gate to keep, and the hidden units."""
+    gate = jnp.where(jnp.abs(gate) < _LEAST_GATE, _LEAST_GATE, gate)
+    return gate, gate * _sigmoid(gate) * up
+
+
+def lean_gradients(dhidden: jax.Array, gate: jax.Array, hidden: jax.Array) -> list[jax.Array]:
+    """Those of the gate and the up projection, from the results of `lean_activation`."""
+    sigmoid = _sigmoid(gate)
+    return [dhidden * hidden * (1 / gate + (1 - sigmoid)), dhidden * gate * sigmoid]
+
+
+def _gradients(dhidden: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
+    sigmoid = _sigmoid(gate)
+    silu = gate * sigmoid
+    return [dhidden * up * (sigmoid + silu * (1 - sigmoid)), dhidden * silu]
+
+
 @jax.jit
 def activate(x: jax.Array, both: jax.Array, groups: jax.Array | None = None) -> list[jax.Array]:
     """x @ both, [N, 2F], or in bfloat16 only its gate, [N, F]; and the hidden units, [N, F].
@@ -81,9 +99,8 @@ def activate(x: jax.Array, both: jax.Array, groups: jax.Array | None = None) -> 
     """
 
     def keep_gate(product: jax.Array, tile: Tile, *outputs: Any) -> None:
-        gate, up = product[:, :PIECE], product[:, PIECE:]
-        gate = jnp.where(jnp.abs(gate) < _LEAST_GATE, _LEAST_GATE, gate)
-        activated = (gate * _sigmoid(gate) * up).astype(x.dtype)
+        gate, hidden = lean_activation(product[:, :PIECE], product[:, PIECE:])
+        activated = hidden.astype(x.dtype)
         tile.buffers[0] = gate.astype(x.dtype)
         tile.buffers[1] = activated
         tile.store([tile.piece(output, 0, 1) for output in outputs])
@@ -139,14 +156,8 @@ def differentiate(
                 rows = slice(top, top + PIECE)
                 dhidden = product[rows, half * PIECE : (half + 1) * PIECE]
                 gate, kept = (tile.buffers[index, rows].astype(jnp.float32) for index in range(2))
-                sigmoid = _sigmoid(gate)
-                if lean:
-                    dgate = dhidden * kept * (1 / gate + (1 - sigmoid))
-                else:
-                    silu = gate * sigmoid
-                    dgate = dhidden * kept * (sigmoid + silu * (1 - sigmoid))
+                dgate, dup = (lean_gradients if lean else _gradients)(dhidden, gate, kept)
                 tile.buffers[0, rows] = dgate.astype(dy.dtype)
-                dup = dhidden * gate * sigmoid if lean else dhidden * silu
                 tile.buffers[1, rows] = dup.astype(dy.dtype)
             tile.store(pair(tile, dprojected, half))
 
