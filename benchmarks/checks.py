@@ -35,10 +35,15 @@ def normal(seed: int, *shape: int) -> np.ndarray:
 
 
 def accuracy_check(
-    name: str, op: Op, inputs: Callable[[], Sequence[Any]], gradients: bool = True
+    name: str,
+    op: Op,
+    inputs: Callable[[], Sequence[Any]],
+    gradients: bool = True,
+    tolerance: float = TOLERANCE,
+    times_xla: float = TIMES_XLA,
 ) -> Check:
     """Every output and gradient of `op(*inputs(), backend="pallas")` is near the reference's, no
-    more than twice as far from it as the XLA form's, and has the same bits when repeated.
+    more than `times_xla` as far from it as the XLA form's, and has the same bits when repeated.
 
     The inputs are trees of float arrays; `op` closes over the rest.
     """
@@ -58,9 +63,8 @@ def accuracy_check(
             true = _results(op, "reference", gradients)(*widened)
         if not all(np.array_equal(ours[key], again[key], equal_nan=True) for key in ours):
             return Verdict(False, "two calls gave different bits")
-        return _judge(
-            {key: (_error(ours[key], x), _error(plain[key], x)) for key, x in true.items()}
-        )
+        errors = {key: (_error(ours[key], x), _error(plain[key], x)) for key, x in true.items()}
+        return _judge(errors, tolerance, times_xla)
 
     return Check(name, run)
 
@@ -100,12 +104,12 @@ def _error(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1))
 
 
-def _judge(errors: dict[str, tuple[float, float]]) -> Verdict:
+def _judge(errors: dict[str, tuple[float, float]], tolerance: float, times_xla: float) -> Verdict:
     """Takes the kernel's and the XLA form's error by array. Names the faults, or else the worst."""
     faults = [
         key
         for key, (ours, plain) in errors.items()
-        if not ours <= min(TOLERANCE, max(ALWAYS_ALLOWED, TIMES_XLA * plain))
+        if not ours <= min(tolerance, max(ALWAYS_ALLOWED, times_xla * plain))
     ]
     named = faults or [max(errors, key=lambda key: errors[key][0])]
     findings = ("{} is off by {:.1e} (XLA: {:.1e})".format(key, *errors[key]) for key in named)

@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 CARDS = {"sm80": ("NVIDIA A100", "8.0"), "sm75": ("Tesla T4", "7.5")}
 LOSS_TOLERANCE = 2e-3
 GRADIENT_TOLERANCE = 5e-2  # of any one weight's gradient, after bfloat16 through every layer
+FLOAT8_GRADIENT_TOLERANCE = 0.3  # one product of E5M2 and E4M3 values is off by 6%
 LONGEST_PROFILED_MS = 1000  # a longer step has so many kernels that its trace takes minutes
 ONE_ROW = {"training.batch_size": 1, "training.gradient_accumulation_steps": 1}
 # Scanning keeps the reference quick to compile, and recomputing keeps its attention in memory.
@@ -124,6 +125,10 @@ def _check(sides: Sequence[tuple[Program, Any]]) -> str | None:
         return jax.tree.map(lambda one, like: one.astype(like.dtype), state, side.state_shapes())
 
     ours, reference = (gradients(held_by(side), random_batch(side)) for side, gradients in sides)
+    in_float8 = sides[0][0].precision == "float8"
     return disagreement("loss", ours[0], reference[0], LOSS_TOLERANCE) or disagreement(
-        "gradient", ours[1], reference[1], GRADIENT_TOLERANCE
+        "gradient",
+        ours[1],
+        reference[1],
+        FLOAT8_GRADIENT_TOLERANCE if in_float8 else GRADIENT_TOLERANCE,
     )

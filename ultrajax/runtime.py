@@ -79,10 +79,10 @@ def compiler_options(
 
 def compute_dtype(precision: str) -> jnp.dtype:
     """The type of activations under `training.precision`."""
-    if precision != "auto":
+    if precision not in ("auto", "float8"):
         return jnp.dtype(precision)
     target = current_target()
-    if target.platform == "cpu":
+    if target.platform == "cpu" and precision == "auto":
         return jnp.dtype("float32")
     before_ampere = target.compute_capability is not None and target.compute_capability < (8, 0)
     return jnp.dtype("float16" if before_ampere else "bfloat16")

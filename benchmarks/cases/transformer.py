@@ -24,10 +24,17 @@ def against_torch(
     *,
     card: str | None = None,
     batch: tuple[int, int] | None = None,
+    float8: bool = False,
+    torchao: bool = False,
     **model: Any,
 ) -> Case:
-    """`preset` with other `model` keys and a `batch` of (rows, tokens), on both sides."""
+    """`preset` with other `model` keys and a `batch` of (rows, tokens), on both sides.
+
+    `float8` is for our side, and `torchao` gives the peer that library's.
+    """
     overrides = {f"model.{key}": value for key, value in model.items()}
+    if float8:
+        overrides["training.precision"] = "float8"
     if batch:
         overrides |= {"training.batch_size": batch[0], "training.block_size": batch[1]}
     config = ultrajax.load_config(preset, overrides=overrides)
@@ -49,6 +56,8 @@ def against_torch(
         "attention": PEER_ATTENTION[card],
     }
     peer = Peer("torch.compile", function="benchmarks.peers.transformer:measure", arguments=sizes)
+    if torchao:
+        peer = Peer("torchao float8", function="benchmarks.peers.float8:measure", arguments=sizes)
     checked_with = {
         "model.n_layer": CHECKED_LAYERS,
         "training.block_size": min(training.block_size, CHECKED_LENGTH),
@@ -62,6 +71,9 @@ def sized(layers: int, width: int, heads: int, kv_heads: int, hidden: int, vocab
     keys = "n_layer", "n_embd", "n_head", "n_kv_head", "intermediate_size", "vocab_size"
     return dict(zip(keys, (layers, width, heads, kv_heads, hidden, vocab), strict=True))
 
+
+# Four of Llama 8B's layers.
+WIDE = {"batch": (2, 8192), **sized(4, 4096, 32, 8, 14_336, 32_000)}
 
 CASES = [
     against_torch("llama124m"),
@@ -80,8 +92,7 @@ CASES = [
         head_dim=128,
         qk_norm=True,
     ),
-    # Four of Llama 8B's layers.
-    against_torch("wide", batch=(2, 8192), **sized(4, 4096, 32, 8, 14_336, 32_000)),
+    against_torch("wide", **WIDE),
     against_torch("long", batch=(1, 32_768), **sized(8, 2048, 16, 8, 8192, 32_000)),
     # Four of Phi-3-mini's layers, and six of Gemma 2B's.
     against_torch("heads96", batch=(4, 4096), **sized(4, 3072, 32, 32, 8192, 32_064)),

@@ -20,7 +20,6 @@ from ultrajax_kernels import backends, cards, first_use
 from ultrajax_kernels.first_use import Verdict
 from ultrajax_kernels.sample import Sample
 
-TOLERANCE = 2e-2  # of any output or gradient, by norm; 16-bit operands give up to 1e-2
 HANG_SECONDS = 60  # for one run of a compiled sample, which takes milliseconds
 _RUNS = 3  # a race may not show the first time
 
@@ -76,12 +75,13 @@ def compare(
         with running():
             runs = [jax.device_get(compiled(*sample.arguments)) for _ in range(_RUNS)]
         for name, x in true.items():
-            errors[f"{name} of sample {number}"] = max(_error(run[name], x) for run in runs)
+            error = max(_error(run[name], x) for run in runs)
+            errors[f"{name} of sample {number}"] = error / sample.tolerance, error
     if not errors:
         return Verdict("refused", refusals[0])
     worst = max(errors, key=lambda name: errors[name])
-    finding = f"{worst} is off by {errors[worst]:.1e}"
-    return Verdict("passed" if errors[worst] <= TOLERANCE else "failed", finding)
+    excess, error = errors[worst]
+    return Verdict("passed" if excess <= 1 else "failed", f"{worst} is off by {error:.1e}")
 
 
 def _expected(sample: Sample) -> dict[str, np.ndarray]:

@@ -14,6 +14,7 @@ class Sample(NamedTuple):
     op: Callable[..., Any]  # takes the arguments and `backend=`; closes over all but float arrays
     arguments: tuple[Any, ...]  # trees of float arrays, which the reference gets in float32
     has_gradients: bool = True
+    tolerance: float = 2e-2  # of any output or gradient, by norm; 16-bit operands give up to 1e-2
 
 
 class Draws:

@@ -128,6 +128,10 @@ class Config(Section):
             yield 'training.tbptt_persist_across_steps would outrun model.position = "learned"'
         if self.training.tbptt_persist_across_steps and self.dataset.trains_on_conversations():
             yield "training.tbptt_persist_across_steps does not go with dataset.chat"
+        if self.training.precision == "float8" and isinstance(self.model, DragonConfig):
+            yield 'training.precision = "float8" does not go with model.architecture = "dragon"'
+        if self.training.precision == "float8" and self.parallel.fsdp.mixed_precision:
+            yield 'parallel.fsdp.mixed_precision would replace training.precision = "float8"'
         if self.training.sequence_kernel_override and self.model.architecture == "transformer":
             yield (
                 'training.sequence_kernel_override needs model.architecture = "dragon" or "mamba"'

@@ -84,8 +84,8 @@ class TrainingConfig(Section):
     """Steps at which the mix, the row length or the rows per step change."""
     allow_rate_jump: bool = False
     """Resume with a greater length even if that lifts the learning rate in one step."""
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Type of the computation, not of the weights. `float16` scales the loss dynamically."""
+    precision: Literal["auto", "float32", "bfloat16", "float16", "float8"] = "auto"
+    """Type of the computation. `float16` scales the loss; `float8` is for wide weight products."""
     amp_warmup_steps: int = 0
     """Compute this many first steps in float32."""
     recompute: Literal["none", "selective", "full", "auto"] = Field(

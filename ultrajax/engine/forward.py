@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from ultrajax import runtime
+from ultrajax.models import eight_bit
 from ultrajax.models.base import LanguageModel, Output
 from ultrajax.models.context import Carry, Context, Mode
 from ultrajax.models.split_rows import placed_in_row
@@ -76,7 +77,12 @@ class Forward:
     # The methods below run on one device: inside `sharded`, or the partitioner's `shard_map`.
 
     def bind(self, params: Params) -> LanguageModel:
-        return self.partitioner.bind(params, self.mode.dtype)
+        model = self.partitioner.bind(params, self.mode.dtype)
+        if not self.mode.eight_bits:
+            return model
+        blueprint = self.partitioner.blueprint
+        backend = "auto" if blueprint.config.fused_kernels else "xla"
+        return eight_bit.marked(model, blueprint.declared.values(), backend)
 
     def context(
         self,

@@ -270,6 +270,8 @@ def load_run(
     weights are sharded over `devices`: by default one, or all if they are too large for one.
     With `ema` they are the moving average that `training.ema_decay` keeps.
     """
+    if precision == "float8":
+        raise InputError("Float8 is for training only. Use bfloat16.")
 
     def read(checkpoint: CheckpointRef) -> TrainedModel:
         config = read_config(checkpoint.run)

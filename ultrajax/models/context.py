@@ -33,6 +33,8 @@ class Mode:
     scan_layers: bool = False
     recompute: str = "none"  # or "selective" or "full"
     deterministic: bool = False
+    eight_bits: bool = False
+    """Weight products take eight bits where that pays; see `models/eight_bit.py`."""
     split_axes: Mapping[str, str] = FrozenDict()
     """Logical axis -> mesh axis, for those of which this device holds one shard."""
     rederive_weights: bool = False

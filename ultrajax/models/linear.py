@@ -21,13 +21,15 @@ from jax.ad_checkpoint import checkpoint_name
 import ultrajax_kernels as kernels
 from ultrajax.config.dragon_low_bit import QuantConfig
 from ultrajax.config.methods import RateTarget
-from ultrajax.models import low_bit
+from ultrajax.models import eight_bit, low_bit
 from ultrajax.models.context import Mode
 from ultrajax.models.expert_exchange import across_devices
 from ultrajax.models.initializers import Initializer, constant, uniform
 from ultrajax.models.ordered_rows import ordered_rows, table_rows
 from ultrajax.models.weights import Projection, weight
+from ultrajax_kernels import float8
 from ultrajax_kernels.attention import rotary_attention as fused_attention
+from ultrajax_kernels.attention import self_attention
 from ultrajax_kernels.decode_linear import decode_gated, decode_linear
 from ultrajax_kernels.dragon.neurons import activity, gated
 from ultrajax_kernels.linear import linear
@@ -149,7 +151,7 @@ class Linear(nnx.Module):
 
     def with_input_gain(self, x: jax.Array, gain: jax.Array) -> jax.Array:
         """Of x * gain. The gain scales the matrix instead, which is smaller than x."""
-        if _in_stacks(self.kernel):  # but not in decoding
+        if _in_stacks(self.kernel) or eight_bit.is_among(self.kernel):  # it stays as it is
             return self((x * gain).astype(x.dtype))
         y = x @ (gain[:, None] * _operand(self.kernel)).astype(x.dtype)
         if factors := _factors(self.kernel):
@@ -172,7 +174,11 @@ def _products(x: jax.Array, *linears: Linear) -> list[jax.Array]:
 
 
 def _joint_product(x: jax.Array, *matrices: nnx.Param) -> jax.Array:
-    y = linear(x, jnp.concatenate([_operand(one).astype(x.dtype) for one in matrices], axis=1))
+    operands = list(map(_operand, matrices))
+    if eight_bit.is_among(*matrices):
+        y = eight_bit.linear(x, matrices, operands)
+    else:
+        y = linear(x, jnp.concatenate([one.astype(x.dtype) for one in operands], axis=1))
     return with_gradients(y, x, _factors(*matrices))
 
 
@@ -197,6 +203,11 @@ def rotary_attention(
 ) -> jax.Array:
     """The kernel of this name, on query, key and value projections that have no bias."""
     matrices = [one.kernel for one in projections]
+    if eight_bit.is_among(*matrices):
+        width = cos_sin.shape[-1]
+        qkv = _joint_product(x, *matrices).reshape(*x.shape[:2], -1, width)
+        kv_heads = local_shape(matrices[1])[1] // width
+        return self_attention(qkv, kv_heads=kv_heads, cos_sin=cos_sin, **options)
     operands = list(map(_operand, matrices))
     return fused_attention(x, operands, cos_sin, factors=_factors(*matrices), **options)
 
@@ -205,7 +216,10 @@ def swiglu(
     x: jax.Array, gate: Linear, up: Linear, down: Linear, mode: Mode, backend: str
 ) -> jax.Array:
     """down(silu(gate(x)) * up(x)), summed over the devices that share the hidden units."""
-    if any(layer.bias is not None for layer in (gate, up, down)):
+    is_adapted = bool(_factors(gate.kernel, up.kernel) or _factors(down.kernel))
+    has_biases = any(layer.bias is not None for layer in (gate, up, down))
+    in_eight_bits = eight_bit.is_among(up.kernel)
+    if has_biases or (in_eight_bits and (is_adapted or not eight_bit.takes_float8())):
         gates, values = project(x, gate, up)
         return down.row_parallel(jax.nn.silu(gates) * values, mode)
     if found := _in_stacks(gate.kernel, up.kernel):
@@ -213,8 +227,11 @@ def swiglu(
         hidden = decode_gated(x, first.stack, second.stack, first.layer, backend=first.backend)
         return down.row_parallel(hidden, mode)
     matrices = (_operand(layer.kernel) for layer in (gate, up, down))
-    factors = _factors(gate.kernel, up.kernel), _factors(down.kernel)
-    y = kernels.swiglu(x, *matrices, factors=factors, backend=backend)
+    if in_eight_bits:
+        y = float8.swiglu(x, *matrices, backend=backend)
+    else:
+        factors = _factors(gate.kernel, up.kernel), _factors(down.kernel)
+        y = kernels.swiglu(x, *matrices, factors=factors, backend=backend)
     return _all_reduce(down.input_axis, y, mode)
 
 
@@ -222,7 +239,7 @@ def mlp(
     x: jax.Array, up: Linear, down: Linear, activation: str, mode: Mode, backend: str
 ) -> jax.Array:
     """down(activation(up(x))), summed over the devices that share the hidden units."""
-    if _in_stacks(up.kernel):
+    if _in_stacks(up.kernel) or eight_bit.is_among(up.kernel):
         return down.row_parallel(ACTIVATIONS[activation](up(x)), mode)
     weights = _operand(up.kernel), _operand(down.kernel), None if up.bias is None else up.bias[...]
     factors = _factors(up.kernel), _factors(down.kernel)
@@ -259,6 +276,8 @@ def experts(
 
 def multiply(x: jax.Array, matrix: nnx.Param) -> jax.Array:
     """x[..., inputs] @ matrix[inputs, outputs], for a matrix that is no `Linear`'s."""
+    if eight_bit.is_among(matrix):
+        return _joint_product(x, matrix)
     return x @ _read(matrix).astype(x.dtype)
 
 
@@ -316,7 +335,9 @@ def cross_entropy(
 ) -> jax.Array:
     """The kernel of this name: the head and the loss, without ever holding all logits."""
     mesh_axis = mode.split_axes.get("vocab")
-    return kernels.cross_entropy(features, _read(head), *arguments, vocab_axis=mesh_axis, **options)
+    in_float8 = mode.eight_bits and eight_bit.takes_float8()
+    op = float8.cross_entropy if in_float8 else kernels.cross_entropy
+    return op(features, _read(head), *arguments, vocab_axis=mesh_axis, **options)
 
 
 def token_losses(

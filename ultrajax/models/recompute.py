@@ -9,6 +9,7 @@ from jax.extend import core
 from ultrajax.models.linear import ALL_REDUCED
 from ultrajax.models.norm import RESIDUAL_STREAM
 from ultrajax_kernels.attention.encoding import ROTATED
+from ultrajax_kernels.float8.formats import SCALE
 from ultrajax_kernels.rms_norm.call import KERNEL_PREFIX
 
 _STANDARD_OPS = frozenset(
@@ -19,7 +20,7 @@ _STANDARD_OPS = frozenset(
 )
 _saves_products = jax.checkpoint_policies.save_from_both_policies(
     jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-    jax.checkpoint_policies.save_only_these_names(ALL_REDUCED),
+    jax.checkpoint_policies.save_only_these_names(ALL_REDUCED, SCALE),
 )
 # Each takes the place of the product before it, so that what follows that runs only once.
 _saves_named = jax.checkpoint_policies.save_only_these_names(RESIDUAL_STREAM, ROTATED)

@@ -113,7 +113,7 @@ def _report(config: Config, fitter: Fitter, room: int | None) -> dict[str, Any]:
         "fits": None if needed and room is None else bool(needed and room and needed <= room),
         "estimate": time_estimate(programs, fitter.devices),
         "kernels": program.kernels,
-        "precision": program.dtype.name,
+        "precision": program.precision,
         "layout": dataclasses.asdict(program.layout),
         "recompute": program.config.training.recompute.replace("auto", "none"),
         "batch_size": program.config.training.batch_size,

@@ -15,6 +15,7 @@ from ultrajax.engine.forward import Forward
 from ultrajax.engine.scheduler import Scheduler
 from ultrajax.engine.score import Scorer
 from ultrajax.errors import InputError
+from ultrajax.models import eight_bit
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.context import Mode
 from ultrajax.models.weights import Params
@@ -74,7 +75,10 @@ class Program:
         self.config = config = split_batch(config, layout.replicas)
         training, parallel = config.training, config.parallel
         mixed = parallel.fsdp.mixed_precision if layout.fsdp else None
-        self.dtype = runtime.compute_dtype(_FSDP_PRECISIONS[mixed] if mixed else training.precision)
+        precision = _FSDP_PRECISIONS[mixed] if mixed else training.precision
+        self.dtype = runtime.compute_dtype(precision)
+        in_use = precision == "float8" and eight_bit.is_in_use(config.model.n_embd)
+        self.precision = precision if in_use else self.dtype.name
         self.blueprint = Blueprint(config.model, vocab_size, training.frozen, self.dtype)
         self.device = devices[0]
         pipeline = parallel.pipeline
@@ -344,6 +348,7 @@ class Program:
             scan_layers=scans,
             recompute="none" if recompute == "auto" else recompute,  # `Fitter` settles it
             deterministic=self.config.training.deterministic,
+            eight_bits=self.precision == "float8" and dtype == self.dtype,
             split_axes=self.partitioner.split_axes,
             rederive_weights=rederives,
             # A pipeline would keep the last layer's whole weights for every slice in flight.

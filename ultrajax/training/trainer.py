@@ -19,6 +19,7 @@ from ultrajax.data.loader import for_records
 from ultrajax.data.stages import StagedData
 from ultrajax.errors import InputError
 from ultrajax.inference.generation import Tokenizers
+from ultrajax.models import eight_bit
 from ultrajax.optim.custom import OptimizerFactory
 from ultrajax.optim.schedules import announce_shortened_warmup
 from ultrajax.parallel.mesh import available_devices
@@ -267,7 +268,7 @@ def _describe(program: Program) -> dict[str, Any]:
         "layout": dataclasses.asdict(program.layout),
         "batch_size": program.config.training.batch_size,
         "gradient_accumulation_steps": program.micro_batches,
-        "precision": program.dtype.name,
+        "precision": program.precision,
         "kernels": program.kernels,
         "last_step": program.length.last_step,
         "parameters": program.blueprint.parameter_count,
@@ -281,7 +282,7 @@ def _announce(program: Program, run: RunDirectory) -> None:
     logger.info(
         "Training %s parameters in %s on %s, for %s steps of %d x %d tokens.",
         f"{program.blueprint.parameter_count:,}",
-        program.dtype.name,
+        program.precision,
         f"{program.device.device_kind} ({program.layout})",
         f"{program.length.total_steps:,}",
         program.rows_per_step,
@@ -291,6 +292,10 @@ def _announce(program: Program, run: RunDirectory) -> None:
         logger.info("The frozen weights take %.2f GiB.", frozen / 2**30)
         if not (run.launch.init or run.launch.resume):
             logger.warning("They stay random, since training.init_checkpoint_path is not set.")
+    if program.config.training.precision == "float8" != program.precision:
+        logger.info(
+            "Float8 is not in use: here it pays from a width of %d.", eight_bit.least_width()
+        )
     announce_shortened_warmup(program.config, program.length.total_steps)
     logger.info("Kernels: %s.", ", ".join(f"{op} {name}" for op, name in program.kernels.items()))
     logger.info("Run directory: %s", run.path)

@@ -1,0 +1,66 @@
+"""Float8 is several percent from float32, so the kernels are held to the XLA form's distance."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.checks import Check, accuracy_check, normal
+from ultrajax_kernels import cross_entropy, float8, swiglu
+
+TOLERANCE = 0.13  # one product of E5M2 and E4M3 values is off by 6%, and SwiGLU chains three
+TIMES_XLA = 1.2
+
+
+def check(name: str, op: Any, exact: Any, inputs: Any) -> Check:
+    def either(*arguments: Any, backend: str) -> Any:
+        return (exact if backend == "reference" else op)(*arguments, backend=backend)
+
+    return accuracy_check(name, either, inputs, tolerance=TOLERANCE, times_xla=TIMES_XLA)
+
+
+def layer_inputs(tokens: int, *shapes: tuple[int, int]) -> list[np.ndarray]:
+    sizes = np.exp2(np.arange(tokens) % 4 - 2)[:, None]  # so that the tokens' scales differ
+    weights = [normal(seed, *shape) / shape[0] ** 0.5 for seed, shape in enumerate(shapes, 1)]
+    return [(normal(0, tokens, shapes[0][0]) * sizes).astype(jnp.bfloat16), *weights]
+
+
+def linear_check(tokens: int, *shape: int) -> Check:
+    return check(
+        f"linear {tokens} x {shape[0]} x {shape[1]}",
+        lambda x, matrix, backend: float8.linear(x, [matrix], backend=backend),
+        lambda x, matrix, backend: x @ matrix,
+        functools.partial(layer_inputs, tokens, shape),
+    )
+
+
+def swiglu_check(tokens: int, width: int, hidden: int) -> Check:
+    shapes = (width, hidden), (width, hidden), (hidden, width)
+    inputs = functools.partial(layer_inputs, tokens, *shapes)
+    return check(f"swiglu {tokens} x {width} x {hidden}", float8.swiglu, swiglu, inputs)
+
+
+def loss_check(tokens: int, width: int, vocab_size: int, cap: float | None = None) -> Check:
+    targets = np.random.default_rng(0).integers(vocab_size, size=tokens)
+
+    def loss(op: Any, x: Any, head: Any, backend: str) -> Any:
+        labels = jnp.asarray(targets), jnp.ones(tokens)
+        return op(x, head.T, *labels, vocab_size=vocab_size, cap=cap, backend=backend)
+
+    return check(
+        f"loss {tokens} x {width} x {vocab_size}, cap {cap}",
+        functools.partial(loss, float8.cross_entropy),
+        functools.partial(loss, cross_entropy),
+        functools.partial(layer_inputs, tokens, (width, vocab_size)),
+    )
+
+
+CHECKS = [
+    linear_check(1001, 200, 808),
+    linear_check(2304, 2048, 1280),  # in Hopper's wide tiles, as is the second of each kind
+    swiglu_check(128 * 9, 384, 128 * 11),
+    swiglu_check(4096, 2048, 4608),
+    loss_check(1001, 200, 5003, cap=5.0),
+    loss_check(2304, 2048, 8192),
+]

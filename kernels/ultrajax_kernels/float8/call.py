@@ -1,0 +1,11 @@
+"""What a back end needs to know of one float8 layer."""
+
+from typing import NamedTuple
+
+import jax
+
+
+class Call(NamedTuple):
+    x: jax.Array  # [N, D]
+    widest: int  # the most columns of any array that has a row for each token
+    weight_size: int  # elements of the largest joined weight

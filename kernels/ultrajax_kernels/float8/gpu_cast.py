@@ -1,0 +1,85 @@
+"""Writes tiles in float8, straight and transposed, on Hopper."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ultrajax_kernels import instructions, mosaic
+from ultrajax_kernels.instructions import Ref
+from ultrajax_kernels.product.plan import TILE, matrices
+
+SLAB = 64  # rows that a warpgroup holds at a time
+COLUMNS = 128
+
+
+def row_factors(vector: Ref, first: Any, columns: int) -> jax.Array:
+    """A slab's part of vector[N], as [SLAB, columns]."""
+    at = vector.at[pl.ds(first, SLAB)]
+    values = plgpu.load(at, layout=instructions.TILE.reduce(1), optimized=False)
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, (SLAB, columns), (0,)), instructions.TILE)
+
+
+def store_transposed(buffer: Ref, values: jax.Array) -> None:
+    """Float32 values[SLAB, C] into buffer[C, SLAB]."""
+    exchanged = plgpu.layout_cast(values, plgpu.Layout.WGMMA_TRANSPOSED)
+    buffer.transpose((1, 0))[...] = exchanged.astype(buffer.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def cast(x: jax.Array, dtype: Any, factors: jax.Array, transposed_factors: jax.Array) -> Any:
+    """See the reference. A block takes one tile, and several share a multiprocessor."""
+    tokens, width = x.shape
+    across = width // COLUMNS
+
+    def body(
+        x: Ref,
+        factors: tuple[Ref, Ref],
+        out: Ref,
+        transposed_out: Ref,
+        *,
+        tile: Ref,
+        straight: Ref,
+        transposed: Ref,
+        loaded: Ref,
+    ) -> None:
+        index = lax.axis_index("block")
+        first, left = lax.div(index, across) * TILE, lax.rem(index, across) * COLUMNS
+        rows, columns = pl.ds(first, TILE), pl.ds(left, COLUMNS)
+        instructions.copy_in(x.at[rows, columns], tile, loaded)
+        tops = range(0, TILE, SLAB)
+        vectors = [one.at[lax.div(left, TILE)] if one.ndim > 1 else one for one in factors]
+        spread = [[row_factors(one, first + top, COLUMNS) for one in vectors] for top in tops]
+        plgpu.barrier_wait(loaded)
+        for top, (factor, transposed_factor) in zip(tops, spread, strict=True):
+            slab = pl.ds(top, SLAB)
+            values = tile[slab].astype(jnp.float32)
+            straight[slab] = (values * factor).astype(dtype)
+            store_transposed(transposed.at[top // SLAB], values * transposed_factor)
+        instructions.commit()
+        instructions.copy_out(straight, out.at[rows, columns])
+        for top in tops:
+            at = transposed_out.at[columns, pl.ds(first + top, SLAB)]
+            instructions.copy_out(transposed.at[top // SLAB], at)
+        instructions.wait_for_copies_out(read_only=True)
+
+    return mosaic.kernel(
+        body,
+        out_type=[jax.ShapeDtypeStruct(shape, dtype) for shape in (x.shape, x.shape[::-1])],
+        grid=(tokens // TILE * across,),
+        grid_names=("block",),
+        scratch_types={
+            "tile": matrices((TILE, COLUMNS), x.dtype),
+            "straight": matrices((TILE, COLUMNS), dtype),
+            "transposed": matrices((TILE // SLAB, COLUMNS, SLAB), dtype),
+            "loaded": plgpu.Barrier(),
+        },
+        kernel_name="pallas_float8_cast",
+        compiler_params=plgpu.CompilerParams(
+            reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Warpgroup
+        ),
+    )(x, (factors, transposed_factors))
