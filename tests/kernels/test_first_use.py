@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from tests.kernels.support import H100, needs_pallas, normal, relative_error, with_gradients
+from ultrajax import load_config, train
 from ultrajax_kernels import backends, comparison, first_use, rms_norm, targets
 from ultrajax_kernels.first_use import Verdict
 
@@ -75,6 +76,16 @@ def card(monkeypatch):
     return device
 
 
+def break_norm(monkeypatch, fault):
+    """Here the kernel is wrong, and in the checking process it has the `fault`."""
+    from ultrajax_kernels.rms_norm import gpu
+
+    program = f"from {__name__} import check_broken_norm; check_broken_norm({fault!r})"
+    monkeypatch.setattr(first_use, "_COMMAND", [sys.executable, "-c", program])
+    monkeypatch.setattr(gpu, "rms_norm", broken_norm("wrong"))
+    monkeypatch.setenv(first_use.SWITCH, "always")
+
+
 def chosen():
     with backends.record_choices() as choices:
         jax.eval_shape(lambda x: rms_norm(x, GAIN, 0.1), X)
@@ -92,12 +103,7 @@ def chosen():
 def test_a_broken_kernel_is_caught_while_tracing_and_the_result_is_right(
     fault, finding, monkeypatch, caplog
 ):
-    from ultrajax_kernels.rms_norm import gpu
-
-    program = f"from {__name__} import check_broken_norm; check_broken_norm({fault!r})"
-    monkeypatch.setattr(first_use, "_COMMAND", [sys.executable, "-c", program])
-    monkeypatch.setattr(gpu, "rms_norm", broken_norm("wrong"))
-    monkeypatch.setenv(first_use.SWITCH, "always")
+    break_norm(monkeypatch, fault)
     with backends.target(*H100, interpret=True), caplog.at_level(logging.WARNING):
         ours, true = (
             jax.jit(with_gradients(lambda x, gain, b=b: rms_norm(x, gain, 0.1, backend=b)))(X, GAIN)
@@ -110,6 +116,29 @@ def test_a_broken_kernel_is_caught_while_tracing_and_the_result_is_right(
     assert caplog.text.count("rms_norm does without its Pallas kernel") == 1
     (record,) = Path(os.environ["XDG_CACHE_HOME"]).rglob("rms_norm-*.json")
     assert json.loads(record.read_text())[0] == "failed"
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_correctly_without_a_wrong_kernel(monkeypatch, tmp_path):
+    def trained(name, backend):
+        kernels = dict.fromkeys(["attention", "swiglu", "cross_entropy"], "xla")
+        layer = {
+            "model": {"n_layer": 1, "kernels": kernels | {"rms_norm": backend}},
+            "training": {"max_iters": 4, "block_size": 8, "precision": "bfloat16"},
+            "generation": {"prompt": None},
+            "logging": {"output_dir": str(tmp_path / name)},
+        }
+        with backends.target(*H100, interpret=True):
+            result = train(load_config("quickstart", layer), data=["a b c d e f g h"] * 64)
+        return result.loss, (result.run_dir / "training.log").read_text()
+
+    break_norm(monkeypatch, "wrong")
+    loss, log = trained("checked", "auto")
+    assert "rms_norm does without its Pallas kernel" in log
+    assert loss == trained("plain", "xla")[0]
+    monkeypatch.setenv(first_use.SWITCH, "never")
+    jax.clear_caches()
+    assert loss != trained("unchecked", "auto")[0]
 
 
 @pytest.mark.parametrize(

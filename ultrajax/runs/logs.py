@@ -17,6 +17,7 @@ from ultrajax.runs import layout
 from ultrajax.runs.files import reporting_write_errors
 from ultrajax.urls import redact
 
+_PACKAGES = ("ultrajax", "ultrajax_kernels")
 _TEXT_FILES = (layout.METRICS, layout.SAMPLES, layout.LOG)
 _SAMPLE_HEADING = re.compile(rb"^===== step (\d+) =====$", re.MULTILINE)
 
@@ -74,16 +75,15 @@ class Logs:
         if level == logging.NOTSET and not package.isEnabledFor(logging.INFO):
             package.setLevel(logging.INFO)  # A caller who set up no logging still gets a full log.
         for early in [each for each in package.handlers if isinstance(each, _EarlyMessages)]:
-            package.removeHandler(early)
+            _detach(early)
             for record in early.records:
                 handler.handle(record)
-        package.addHandler(handler)
         self._handler = handler
         try:
-            yield
+            with _attached(handler):
+                yield
         finally:
             self._handler = None
-            package.removeHandler(handler)
             package.setLevel(level)
             with contextlib.suppress(OSError):
                 handler.close()
@@ -101,12 +101,23 @@ class Logs:
 @contextlib.contextmanager
 def keeping_early_messages() -> Iterator[None]:
     """What is logged before a run is opened, as about its data, then begins its training.log."""
-    package, handler = logging.getLogger("ultrajax"), _EarlyMessages()
-    package.addHandler(handler)
+    with _attached(_EarlyMessages()):
+        yield
+
+
+@contextlib.contextmanager
+def _attached(handler: logging.Handler) -> Iterator[None]:
+    for name in _PACKAGES:
+        logging.getLogger(name).addHandler(handler)
     try:
         yield
     finally:
-        package.removeHandler(handler)
+        _detach(handler)
+
+
+def _detach(handler: logging.Handler) -> None:
+    for name in _PACKAGES:
+        logging.getLogger(name).removeHandler(handler)
 
 
 class _EarlyMessages(logging.Handler):
