@@ -14,6 +14,8 @@ from ultrajax.training.methods.base import Metrics
 from ultrajax.training.program import Program
 from ultrajax.training.state import TrainState
 
+MEAN_DOCUMENT = 512  # tokens, where documents are isolated
+
 
 class Stepper:
     """Holds the state, which each step uses up and replaces."""
@@ -46,11 +48,14 @@ def random_batch(program: Program) -> Batch:
     rows, length = program.rows_per_step, program.config.training.block_size
     generator = np.random.default_rng(0)
     tokens = generator.integers(program.blueprint.vocab_size, size=(rows, length + 1))
+    starts = np.tile(np.arange(length) == 0, (rows, 1))
+    if program.config.training.isolate_documents:
+        starts |= tokens[:, :-1] % MEAN_DOCUMENT == 0
     batch = Batch(
         inputs=tokens[:, :-1].astype(np.int32),
         targets=tokens[:, 1:].astype(np.int32),
         weights=np.ones((rows, length), np.float32),
-        starts=np.tile(np.arange(length) == 0, (rows, 1)),
+        starts=starts,
         resets=np.ones(rows, bool),
     )
     return program.place(batch)

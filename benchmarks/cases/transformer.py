@@ -98,6 +98,14 @@ CASES = [
     against_torch("heads96", batch=(4, 4096), **sized(4, 3072, 32, 32, 8192, 32_064)),
     against_torch("heads256", batch=(4, 4096), **sized(6, 2048, 8, 1, 16_384, 32_000)),
     step_case(
+        "llama124m_packed_sm80",
+        Peer("our step on unpacked rows", case="llama124m_sm80"),
+        preset="llama124m",
+        overrides={"training.isolate_documents": True},
+        checked_with={"model.n_layer": CHECKED_LAYERS},
+        card="sm80",
+    ),
+    step_case(
         "llama124m_deterministic",
         Peer("our usual step", case="llama124m"),
         preset="llama124m",
