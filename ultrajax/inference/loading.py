@@ -99,7 +99,7 @@ def _default_device() -> Device:
 def _memory(devices: list[Device]) -> int | None:
     """Of one device; None for a CPU."""
     local = jax.local_devices(backend=devices[0].platform)[0]
-    return (local.memory_stats() or {}).get("bytes_limit")
+    return (local.memory_stats() or {}).get("bytes_limit") or None
 
 
 def _layout(blueprint: Blueprint, devices: int) -> Layout | None:

@@ -31,7 +31,8 @@ def bytes_per_parameter(config: Config, moments: int = 2) -> int:
 def device_memory(devices: Sequence[Device]) -> int | None:
     """The bytes that JAX may use on each device; None for a CPU."""
     local = [device for device in devices if device in jax.local_devices()]
-    return (local[0].memory_stats() or {}).get("bytes_limit") if local else None
+    # An allocator that reserves nothing reports a limit of 0.
+    return ((local[0].memory_stats() or {}).get("bytes_limit") or None) if local else None
 
 
 def usable_memory(devices: Sequence[Device]) -> int | None:
