@@ -43,6 +43,19 @@ def store(ref: Any, tile: jax.Array) -> None:
         ref[...] = tile.astype(ref.dtype)
 
 
+def in_place(array: jax.Array) -> Any:
+    """A reference for a kernel that updates `array`. `frozen` gives the result.
+
+    In a scan, XLA would otherwise let the kernel read or write a slice of a stack directly. Its
+    output would then be another buffer than its input, and hold garbage.
+    """
+    return jax.new_ref(jax.lax.optimization_barrier(array))
+
+
+def frozen(ref: Any) -> jax.Array:
+    return jax.lax.optimization_barrier(jax.ref.freeze(ref))
+
+
 def kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
     """`plgpu.kernel` for the current target: compiled, or interpreted with race detection.
 

@@ -216,6 +216,25 @@ def test_the_kernels_compile_at_the_benchmark_shapes(rows, length, heads, groups
         assert kernel in text
 
 
+@pytest.mark.slow
+@pytest.mark.compiles
+def test_no_kernel_works_in_place_on_a_slice_of_a_scans_stack():
+    """XLA would give it an output that does not hold its input."""
+    qkv = jax.ShapeDtypeStruct((3, 1, 256, 4, 64), BF16)
+    cos_sin = jax.ShapeDtypeStruct((1, 256, 64), jnp.float32)
+
+    def total(qkv, cos_sin):
+        def layer(_, own):
+            return None, self_attention(own, kv_heads=1, cos_sin=cos_sin, backend="pallas")
+
+        return jnp.square(jax.lax.scan(layer, None, qkv)[1]).sum()
+
+    computations = support.compile_for_h100(jax.grad(total), qkv, cos_sin).as_text().split("\n\n")
+    in_place = [text for text in computations if "output_to_operand_aliasing" in text]
+    assert in_place
+    assert not any(text.startswith("%dynamic-slice-fusion") for text in in_place)
+
+
 def test_the_scales_gradients_are_summed_over_a_mesh():
     mesh = jax.sharding.AbstractMesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
     qkv = jax.ShapeDtypeStruct((2, 128, 3, 32), BF16)

@@ -158,9 +158,9 @@ def joint_backward(
     if _parts(settings, saved) > 1:
         sums = _key_gradients(settings, saved, dout, mean, cos_sin, None)
         return jax.lax.dynamic_update_slice_in_dim(dq, jnp.concatenate(sums, axis=2), heads, axis=2)
-    joint = jax.new_ref(dq)
+    joint = mosaic.in_place(dq)
     _key_gradients(settings, saved, dout, mean, cos_sin, joint)
-    return jax.ref.freeze(joint)
+    return mosaic.frozen(joint)
 
 
 def _in_one_kernel(

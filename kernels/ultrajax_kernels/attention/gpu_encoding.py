@@ -29,9 +29,9 @@ def rotate_in_place(qkv: jax.Array, encoding: Encoding) -> jax.Array:
 
         tokens.over_heads(head, [qkv], 0, encoding.heads + encoding.kv_heads, None)
 
-    ref = jax.new_ref(qkv)
+    ref = mosaic.in_place(qkv)
     _launch(body, "rotary", encoding, [ref], [])
-    return jax.ref.freeze(ref)
+    return mosaic.frozen(ref)
 
 
 @jax.jit
@@ -74,10 +74,10 @@ def gradients(qkv: jax.Array, encoding: Encoding, encoded: jax.Array) -> tuple[j
         tokens.over_sides(side)
 
     batch, length, _, width = qkv.shape
-    joint = jax.new_ref(encoded)
+    joint = mosaic.in_place(encoded)
     parts = jax.ShapeDtypeStruct((batch, length // TOKENS, 2, width), jnp.float32)
     (dscales,) = _launch(body, "qk_norm_backward", encoding, [qkv, joint], [parts])
-    return jax.ref.freeze(joint), dscales.sum(axis=(0, 1))
+    return mosaic.frozen(joint), dscales.sum(axis=(0, 1))
 
 
 @dataclasses.dataclass(frozen=True)

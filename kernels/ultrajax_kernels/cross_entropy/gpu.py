@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ultrajax_kernels import fusing, product
+from ultrajax_kernels import fusing, mosaic, product
 from ultrajax_kernels.cross_entropy import chunked
 from ultrajax_kernels.cross_entropy.call import Call
 from ultrajax_kernels.cross_entropy.chunked import Softmax
@@ -58,9 +58,9 @@ def _softmax(chunk: Call) -> Softmax:
     redo = jnp.abs(top - first_shift).max() > LARGEST_EXPONENT
     shift = jnp.where(redo, top, first_shift)
     target_logits = jnp.where(redo, target_logits, first_shift)
-    refs = [jax.new_ref(output) for output in outputs]
+    refs = [mosaic.in_place(output) for output in outputs]
     _exponentiate(chunk, shift, padding, *refs, out_type=[], enabled=redo.astype(jnp.int32)[None])
-    exponentials, sums, _ = map(jax.ref.freeze, refs)
+    exponentials, sums, _ = map(mosaic.frozen, refs)
 
     total = chunk.sum_over_vocab(sums.sum(0))
     losses = jnp.where(here, jnp.log(total) + (shift - target_logits), 0)
