@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ultrajax_kernels import low_rank
 from ultrajax_kernels.linear import weight_gradient
-from ultrajax_kernels.product import PIECE, Tile, layers, tiled_product
+from ultrajax_kernels.product import PIECE, Tile, layers, narrow, tiled_product
 from ultrajax_kernels.swiglu.call import Call
 
 _Saved = tuple[Any, ...]
@@ -56,7 +56,7 @@ def _forward(
 def _backward(saved: _Saved, dy: jax.Array) -> tuple[Any, ...]:
     x, both, down, (first, second), projected, hidden = saved
     dprojected = differentiate(dy, down, projected, hidden)
-    dfactors = low_rank.gradients(first, x, dprojected), low_rank.gradients(second, hidden, dy)
+    dfactors = narrow.gradients(first, x, dprojected), narrow.gradients(second, hidden, dy)
     dboth, ddown = weight_gradient(x, dprojected), weight_gradient(hidden, dy)
     return dprojected @ both.T, dboth, ddown, dfactors
 
