@@ -95,7 +95,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             sizes["constant"] = constants[name]
             ratio = (peak - constants[name]) / max(shards)
             figures = {f"{key}_mib": size // MIB for key, size in sizes.items()}
-            print(json.dumps({"conversion": name, **figures, "shards": round(ratio, 2)}), flush=True)
+            print(
+                json.dumps({"conversion": name, **figures, "shards": round(ratio, 2)}), flush=True
+            )
             holds &= ratio < ALLOWED_SHARDS
     return 0 if holds else 1
 

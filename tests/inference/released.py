@@ -77,6 +77,18 @@ NEMOTRON = dict(
     n_groups=2,
     chunk_size=4,
 )
+DEEPSEEK = dict(
+    LLAMA,
+    **SIGMOID,
+    num_key_value_heads=4,
+    kv_lora_rank=10,
+    qk_nope_head_dim=6,
+    qk_rope_head_dim=8,
+    v_head_dim=6,
+    first_k_dense_replace=1,
+    rope_theta=100.0,
+    max_position_embeddings=32,
+)
 
 RELEASED = {
     "llama3": ("llama", dict(LLAMA, head_dim=8, rope_theta=100.0, rope_scaling=LLAMA3_ROPE)),
@@ -181,10 +193,25 @@ RELEASED = {
         dict(NEMOTRON, **SIGMOID, hybrid_override_pattern="ME*-")
         | dict(n_group=1, topk_group=1, moe_shared_expert_intermediate_size=20, moe_latent_size=12),
     ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        dict(DEEPSEEK, q_lora_rank=12, rope_scaling=dict(RAMPED, mscale=1.0, mscale_all_dim=1.0)),
+    ),
+    "moonlight": (
+        "deepseek_v3",
+        dict(
+            DEEPSEEK,
+            q_lora_rank=None,
+            n_shared_experts=2,
+            n_group=1,
+            topk_group=1,
+            rms_norm_eps=1e-2,
+        ),
+    ),
 }
 # The others are made of the same parts.
 DISTINCT = ["mistral", "phi3", "gemma3", "olmo2", "olmo3", "qwen3_moe", "granite", "qwen3_5"]
-DISTINCT += ["nemotron_h with experts"]
+DISTINCT += ["nemotron_h with experts", "deepseek_v3"]
 
 
 def settings(name):

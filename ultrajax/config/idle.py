@@ -242,7 +242,7 @@ IDLE: dict[type[Section], list[Idle]] = {
         Idle("gated_delta kernels.gated_delta", lambda m: not has_mixer(m, "gated_delta")),
         Idle(
             "n_head n_kv_head head_dim rope_theta rope_scaling rope_fraction qkv_bias qk_norm "
-            "attention_gate attention_scale attention_dropout sliding_window kernels.attention",
+            "mla attention_gate attention_scale attention_dropout sliding_window kernels.attention",
             lambda m: not has_mixer(m, "attention"),
         ),
         Idle("rope_theta rope_scaling rope_fraction", lambda m: m.position != "rope"),

@@ -1,5 +1,6 @@
 """The `model` table of a transformer."""
 
+import json
 from collections.abc import Iterator
 from typing import Literal
 
@@ -8,6 +9,7 @@ from pydantic import Field, JsonValue, PositiveFloat, PositiveInt
 from ultrajax.config.architecture import ArchitectureConfig
 from ultrajax.config.base import Section, Span
 from ultrajax.config.gated_delta import GatedDeltaConfig
+from ultrajax.config.mla import MlaConfig
 from ultrajax.config.rope import RopeScalingConfig
 from ultrajax.config.routing import DreConfig, MoeConfig
 from ultrajax.config.training import TrainingConfig
@@ -100,6 +102,8 @@ class TransformerConfig(ArchitectureConfig):
     """A token attends to this many tokens at most, itself included."""
     layers: tuple[LayerConfig, ...] = ()
     """A pattern of layers that differ, repeated from the bottom up to `n_layer`."""
+    mla: MlaConfig | None = None
+    """Makes attention multi-head latent attention, as DeepSeek's is."""
     gated_delta: GatedDeltaConfig = GatedDeltaConfig()
     """The mixer of the layers whose `mixer` is `gated_delta`."""
     dre: DreConfig = DreConfig()
@@ -113,7 +117,7 @@ class TransformerConfig(ArchitectureConfig):
 
     @property
     def rotated_width(self) -> int:
-        return int(self.head_dim * self.rope_fraction)
+        return self.mla.rope_dim if self.mla else int(self.head_dim * self.rope_fraction)
 
     def layer(self, index: int) -> LayerConfig:
         """With `mixer`, `feed_forward` and `sliding_window` filled in."""
@@ -173,8 +177,24 @@ class TransformerConfig(ArchitectureConfig):
                 f"model.n_head = {self.n_head} must divide model.n_embd = {self.n_embd}, "
                 "unless model.head_dim is set"
             )
+        elif self.mla and (faults := list(self._broken_latent_rules(self.mla))):
+            yield from faults
         elif self.position == "rope":
             yield from self._broken_rotary_rules(derived)
+
+    def _broken_latent_rules(self, mla: MlaConfig) -> Iterator[str]:
+        needed = {"position": "rope", "rope_fraction": 1, "n_kv_head": self.n_head}
+        needed |= dict.fromkeys(("bias", "qkv_bias", "qk_norm", "attention_gate"), False)
+        for key, value in needed.items():
+            if getattr(self, key) != value:
+                yield f"model.mla needs model.{key} = {json.dumps(value)}"
+        if any(layer.value_embedding for layer in self.layers):
+            yield "model.mla does not go with a value_embedding in model.layers"
+        head = f"model.head_dim = {self.head_dim}"
+        if mla.rope_dim % 2 or mla.rope_dim >= self.head_dim:
+            yield f"model.mla.rope_dim = {mla.rope_dim} must be even, and below {head}"
+        if mla.value_dim > self.head_dim:
+            yield f"model.mla.value_dim = {mla.value_dim} must not exceed {head}"
 
     def _broken_rotary_rules(self, derived: bool) -> Iterator[str]:
         scaling = self.rope_scaling

@@ -24,12 +24,12 @@ from ultrajax.models.spec import (
     MixerSpec,
     PluginSpec,
 )
-from ultrajax.models.transformer.attention import Attention
 from ultrajax.models.transformer.experts import Experts
 from ultrajax.models.transformer.feed_forward import FeedForward
+from ultrajax.models.transformer.latent_attention import build_attention
 from ultrajax.models.transformer.routed import RoutedBlock
 
-registry.register("mixer", AttentionSpec.name)(Attention)
+registry.register("mixer", AttentionSpec.name)(build_attention)
 registry.register("mixer", MambaSpec.name)(build_mamba)
 registry.register("mixer", GatedDeltaSpec.name)(GatedDelta)
 

@@ -108,6 +108,7 @@ def _mixer(config: TransformerConfig, layer: LayerConfig, vocab_size: int) -> Mi
         norms_all_heads=config.qk_norm == "all_heads",
         scale=config.attention_scale,
         gated=config.attention_gate,
+        latent=config.mla,
         value_rows=vocab_size if layer.value_embedding else 0,
         qkv_bias=config.bias or config.qkv_bias,
         output_bias=config.bias,

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from ultrajax.config.gated_delta import GatedDeltaConfig
 from ultrajax.config.mamba_mixer import MemorySystem, MixerConfig
+from ultrajax.config.mla import MlaConfig
 from ultrajax.config.rope import RopeScalingConfig
 from ultrajax.config.routing import DreConfig, MoeConfig
 
@@ -42,6 +43,7 @@ class AttentionSpec:
     scale: float | None = None
     gated: bool = False
     value_rows: int = 0  # of a value embedding: the vocabulary's size, or 0 for none
+    latent: MlaConfig | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     dropout: float = 0.0

@@ -18,12 +18,6 @@ SIGMOID_ROUTER = ROUTER | {
     "moe.bias_update_rate": 0.0,
     "moe.gate_shared": False,
 }
-SIGMOID_KEYS = (
-    Key("n_group", "moe.n_group", 1),
-    Key("topk_group", "moe.topk_group", 1),
-    Key("routed_scaling_factor", "moe.routed_scaling_factor", 1.0),
-    Key("norm_topk_prob", "moe.norm_topk_prob", True),
-)
 _TRANSFORMER = {"architecture": "transformer"}
 
 
@@ -33,6 +27,15 @@ def sizes(count_key: str, count: int, top_k: int, hidden: int) -> tuple[Key, ...
         Key(count_key, "moe.num_experts", count),
         Key("num_experts_per_tok", "moe.top_k", top_k),
         Key("moe_intermediate_size", "moe.intermediate_size", hidden),
+    )
+
+
+def sigmoid_keys(groups: int = 1, chosen: int = 1, scale: float = 1.0) -> tuple[Key, ...]:
+    return (
+        Key("n_group", "moe.n_group", groups),
+        Key("topk_group", "moe.topk_group", chosen),
+        Key("routed_scaling_factor", "moe.routed_scaling_factor", scale),
+        Key("norm_topk_prob", "moe.norm_topk_prob", True),
     )
 
 
@@ -70,17 +73,18 @@ def _write_qwen_window(ours: Table) -> Table:
     return {"use_sliding_window": bool(window), "sliding_window": window}
 
 
-def _read_glm(theirs: Table) -> Table:
+def _read_shared_and_dense(theirs: Table) -> Table:
     shared = theirs["n_shared_experts"] * theirs["moe_intermediate_size"]
     dense = list(range(min(theirs["first_k_dense_replace"], theirs["num_hidden_layers"])))
     return {"moe.shared_intermediate_size": shared, "moe.dense_layers": dense}
 
 
-def _write_glm(ours: Table) -> Table:
+def _write_shared_and_dense(ours: Table) -> Table:
     shared = ours["moe.shared_intermediate_size"] // ours["moe.intermediate_size"]
     return {"n_shared_experts": shared or 1, "first_k_dense_replace": len(_dense_layers(ours))}
 
 
+SHARED_AND_FIRST_DENSE = Rule(_read_shared_and_dense, _write_shared_and_dense)
 _QWEN_LAYERS = Rule(_read_qwen_layers, lambda ours: {"mlp_only_layers": _dense_layers(ours)})
 _QWEN_KEYS = (llama.SWIGLU, Key("norm_topk_prob", "moe.norm_topk_prob", False))
 _LAYER = (*llama.pre_norms(), *llama.attention(), *llama.feed_forward(), *rows())
@@ -161,7 +165,7 @@ GLM4_MOE = Family(
             vocab=151552, layers=46, heads=96, kv_heads=8, hidden=10944, context=131072, eps=1e-5
         ),
         *sizes("n_routed_experts", 128, top_k=8, hidden=1408),
-        *SIGMOID_KEYS,
+        *sigmoid_keys(),
         llama.SWIGLU,
         Key("attention_bias", "qkv_bias", False),
         Key("use_qk_norm", "qk_norm", False, {False: False, True: True}),
@@ -170,6 +174,6 @@ GLM4_MOE = Family(
     spellings={"num_local_experts": "n_routed_experts"},
     implied=_TRANSFORMER | SIGMOID_ROUTER,
     required={},
-    rules=(rope(fraction=0.5), Rule(_read_glm, _write_glm)),
+    rules=(rope(fraction=0.5), SHARED_AND_FIRST_DENSE),
     tensors=decoder(*_LAYER, *llama.feed_forward("mlp.shared_experts.", "feed_forward.shared.")),
 )

@@ -1,6 +1,7 @@
 """Every family, in the order in which an export tries them."""
 
 from ultrajax.config.huggingface import (
+    deepseek,
     experts,
     gemma,
     gpt2,
@@ -34,6 +35,7 @@ _IN_ORDER = (
     granite.GRANITE,
     qwen3_5.QWEN3_5,
     nemotron.NEMOTRON_H,
+    deepseek.DEEPSEEK_V3,
 )
 FAMILIES = {family.model_type: family for family in _IN_ORDER}
 WRAPPED = {wrapper: family for family in _IN_ORDER for wrapper in family.wrappers}

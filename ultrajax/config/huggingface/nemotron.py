@@ -11,7 +11,7 @@ _LAYERS: dict[str, Table] = {"mamba": {}, "mlp": {"mixer": "none"}, "moe": {"mix
 _LAYERS["attention"] = {"mixer": "attention", "feed_forward": False}
 _EXPERT_KEYS = (
     *experts.sizes("n_routed_experts", 8, top_k=2, hidden=7688),
-    *experts.SIGMOID_KEYS,
+    *experts.sigmoid_keys(),
     Key("moe_shared_expert_intermediate_size", "moe.shared_intermediate_size", 7688),
     Key("moe_latent_size", "moe.latent_size", None),
 )

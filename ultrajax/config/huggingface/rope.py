@@ -64,11 +64,11 @@ def read_scaling(name: str, given: Table, theirs: Table) -> Table | None:
         keys.setdefault("factor", max(longest / keys[_ORIGINAL], 1))
     if kind == "yarn" and keys.get("mscale") and keys.get("mscale_all_dim"):
         above, below = (
-            _yarn_gain(keys["factor"], keys[key]) for key in ("mscale", "mscale_all_dim")
+            yarn_gain(keys["factor"], keys[key]) for key in ("mscale", "mscale_all_dim")
         )
         keys.setdefault("attention_factor", above / below)
     return {key: keys.get(key) for key in ("factor", *SCALING_KEYS[kind])} | {"rope_type": kind}
 
 
-def _yarn_gain(factor: float, mscale: float) -> float:
+def yarn_gain(factor: float, mscale: float) -> float:
     return 1 + mscale * math.log(max(factor, 1)) / 10

@@ -48,8 +48,9 @@ def write(family: Family, model: TransformerConfig) -> tuple[Table, list[str]] |
     if not any(layer["feed_forward"] and not layer["experts"] for layer in ours["layers"]):
         ignored.append("intermediate_size")
     prefixes = tuple(f"{key}." for key in ignored)
-    compared = (key for key in ours if not f"{key}.".startswith(prefixes))
-    return settings, [f"model.{key}" for key in compared if not _is_same(ours[key], back.get(key))]
+    compared = (key for key in ours | back if not f"{key}.".startswith(prefixes))
+    lost = [key for key in compared if not _is_same(ours.get(key), back.get(key))]
+    return settings, [f"model.{key}" for key in lost]
 
 
 def spelled_out(model: TransformerConfig) -> Table:

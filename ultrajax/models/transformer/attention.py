@@ -115,6 +115,8 @@ class Attention(Mixer):
                 k, v = (jax.lax.dynamic_slice_in_dim(u, shared, 1, axis=2) for u in (k, v))
             attend = functools.partial(split_attention, mode=mode) if is_split(mode) else attention
             y = attend(q, k.astype(q.dtype), v.astype(q.dtype), k_segments=k_segments, **options)
+        if spec.latent:  # whose values were padded
+            y = y[..., : spec.latent.value_dim]
         y = y.reshape(*x.shape[:2], -1)
         if self.gate is not None:
             y = (y * jax.nn.sigmoid(self.gate(x).astype(jnp.float32))).astype(y.dtype)
