@@ -23,7 +23,7 @@ def imported(settings, folder):
     files = WeightFiles(ModelFiles(folder), layout.tensors, layout.left_out)
     packing, packed = Packing(layout.blueprint), {}
     params = {k: np.zeros(like.shape, like.dtype) for k, like in layout.blueprint.shapes().items()}
-    for name, tensor in layout.tensors.items():
+    for name, tensor in files.tensors.items():
         for part, values in files.read(name).items():
             if packing.holds(part):
                 packed[part] = values

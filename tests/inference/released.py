@@ -187,6 +187,10 @@ RELEASED = {
         ),
     ),
     "qwen3_5": ("qwen3_5_text", dict(QWEN3_5, tie_word_embeddings=True)),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        dict(QWEN3_5, **EXPERTS, num_experts=4, shared_expert_intermediate_size=12),
+    ),
     "nemotron_h": ("nemotron_h", dict(NEMOTRON, hybrid_override_pattern="M-*-")),
     "nemotron_h with experts": (
         "nemotron_h",

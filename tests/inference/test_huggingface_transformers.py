@@ -120,7 +120,8 @@ def test_decoding_gives_the_same_logits_past_the_window(tmp_path, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model_type", "text"), [("gemma3", "gemma3"), ("mistral3", "mistral"), ("qwen3_5", "qwen3_5")]
+    ("model_type", "text"),
+    [("mistral3", "mistral"), *((name, name) for name in ("gemma3", "qwen3_5", "qwen3_5_moe"))],
 )
 def test_the_text_model_is_taken_from_beside_a_vision_tower(tmp_path, caplog, model_type, text):
     vision = dict(hidden_size=8, intermediate_size=8, image_size=8, patch_size=4)

@@ -85,6 +85,14 @@ def _write_shared_and_dense(ours: Table) -> Table:
 
 
 SHARED_AND_FIRST_DENSE = Rule(_read_shared_and_dense, _write_shared_and_dense)
+QWEN_SHARED = Rule(  # These classes always have a shared expert.
+    lambda theirs: {"moe.shared_intermediate_size": theirs["shared_expert_intermediate_size"]},
+    lambda ours: {"shared_expert_intermediate_size": ours["moe.shared_intermediate_size"] or 1},
+)
+QWEN_SHARED_ROWS = (
+    *llama.feed_forward("mlp.shared_expert.", "feed_forward.shared."),
+    Row("mlp.shared_expert_gate.weight", ("feed_forward.shared_gate",), TRANSPOSED),
+)
 _QWEN_LAYERS = Rule(_read_qwen_layers, lambda ours: {"mlp_only_layers": _dense_layers(ours)})
 _QWEN_KEYS = (llama.SWIGLU, Key("norm_topk_prob", "moe.norm_topk_prob", False))
 _LAYER = (*llama.pre_norms(), *llama.attention(), *llama.feed_forward(), *rows())
@@ -123,23 +131,8 @@ QWEN2_MOE = Family(
     defaults={"shared_expert_intermediate_size": 5632},
     implied=_TRANSFORMER | ROUTER,
     required={"use_sliding_window": False},
-    rules=(
-        rope(),
-        _QWEN_LAYERS,
-        Rule(  # The class always has a shared expert.
-            lambda theirs: {
-                "moe.shared_intermediate_size": theirs["shared_expert_intermediate_size"]
-            },
-            lambda ours: {
-                "shared_expert_intermediate_size": ours["moe.shared_intermediate_size"] or 1
-            },
-        ),
-    ),
-    tensors=decoder(
-        *_LAYER,
-        *llama.feed_forward("mlp.shared_expert.", "feed_forward.shared."),
-        Row("mlp.shared_expert_gate.weight", ("feed_forward.shared_gate",), TRANSPOSED),
-    ),
+    rules=(rope(), _QWEN_LAYERS, QWEN_SHARED),
+    tensors=decoder(*_LAYER, *QWEN_SHARED_ROWS),
 )
 
 QWEN3_MOE = Family(

@@ -34,6 +34,7 @@ _IN_ORDER = (
     experts.GLM4_MOE,
     granite.GRANITE,
     qwen3_5.QWEN3_5,
+    qwen3_5.QWEN3_5_MOE,
     nemotron.NEMOTRON_H,
     deepseek.DEEPSEEK_V3,
 )

@@ -1,6 +1,8 @@
 """Qwen3.5: Gated DeltaNet in most layers, and gated attention in the others."""
 
-from ultrajax.config.huggingface import llama
+import dataclasses
+
+from ultrajax.config.huggingface import experts, llama
 from ultrajax.config.huggingface.family import Family, Key, Rule, Table, layer_types
 from ultrajax.config.huggingface.rope import rope
 from ultrajax.config.huggingface.rows import (
@@ -51,21 +53,27 @@ def _tensors(model: TransformerConfig) -> list[Row]:
         *attention,
         *_DELTA_ROWS,
         *llama.feed_forward(),
+        *experts.rows(),
+        *experts.QWEN_SHARED_ROWS,
         gains=ZERO_CENTRED,
     )
 
+
+_KEYS = (
+    llama.SWIGLU,
+    Key("linear_num_key_heads", "gated_delta.key_heads", 16),
+    Key("linear_num_value_heads", "gated_delta.value_heads", 32),
+    Key("linear_key_head_dim", "gated_delta.key_dim", 128),
+    Key("linear_value_head_dim", "gated_delta.value_dim", 128),
+    Key("linear_conv_kernel_dim", "gated_delta.d_conv", 4),
+)
 
 QWEN3_5 = Family(
     "qwen3_5_text",
     "Qwen3_5ForCausalLM",
     keys=(
         *llama.sizes(vocab=248320, heads=16, kv_heads=4, head_dim=256, hidden=12288, context=32768),
-        llama.SWIGLU,
-        Key("linear_num_key_heads", "gated_delta.key_heads", 16),
-        Key("linear_num_value_heads", "gated_delta.value_heads", 32),
-        Key("linear_key_head_dim", "gated_delta.key_dim", 128),
-        Key("linear_value_head_dim", "gated_delta.value_dim", 128),
-        Key("linear_conv_kernel_dim", "gated_delta.d_conv", 4),
+        *_KEYS,
     ),
     defaults={"full_attention_interval": 4},
     implied={"architecture": "transformer", "qk_norm": True, "attention_gate": True},
@@ -74,4 +82,26 @@ QWEN3_5 = Family(
     rules=(rope(fraction=0.25), Rule(_read_mixers, _write_mixers)),
     tensors=_tensors,
     wrappers=("qwen3_5",),
+)
+
+_MOE_SIZES = llama.sizes(
+    vocab=248320,
+    width=2048,
+    layers=40,
+    heads=16,
+    kv_heads=2,
+    head_dim=256,
+    hidden=512,
+    context=32768,
+)
+
+QWEN3_5_MOE = dataclasses.replace(
+    QWEN3_5,
+    model_type="qwen3_5_moe_text",
+    class_name="Qwen3_5MoeForCausalLM",
+    keys=(*_MOE_SIZES, *_KEYS, *experts.sizes("num_experts", 256, top_k=8, hidden=512)),
+    defaults=QWEN3_5.defaults | {"shared_expert_intermediate_size": 512},
+    implied=QWEN3_5.implied | experts.ROUTER | {"moe.norm_topk_prob": True},
+    rules=(*QWEN3_5.rules, experts.QWEN_SHARED),
+    wrappers=("qwen3_5_moe",),
 )

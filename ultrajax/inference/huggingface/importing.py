@@ -124,9 +124,9 @@ def _copy_weights(
                 if packing.holds(part):
                     packed[part] = values
                 else:
-                    arrays.write(f"params/{part}", model.tensors[name].index, values)
+                    arrays.write(f"params/{part}", source.tensors[name].index, values)
 
-        for name in model.tensors:
+        for name in source.tensors:
             copy(name)
         for name, values in (packing.unpacked(packed) | factors).items():
             arrays.write(f"params/{name}", (), values)

@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from ultrajax.config.huggingface.rows import ANY_STACK, Form, Row
 from ultrajax.models.weights import Weight
 
 Shape = tuple[int, ...]
+
+_OF_ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.weight")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,3 +72,25 @@ def tensors_of(rows: Iterable[Row], weights: Mapping[str, Weight]) -> dict[str, 
             numbers = (first.layers[index[0]], *index[1:]) if index else ()
             tensors[name.format(*numbers)] = Tensor(shapes, index, form, dtype)
     return tensors
+
+
+def with_stacked_experts(
+    tensors: Mapping[str, Tensor], names: Collection[str]
+) -> dict[str, Tensor]:
+    """For files with these `names`, which may hold all the experts of a layer in two tensors."""
+    result: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        stacked = None
+        if match := _OF_ONE_EXPERT.fullmatch(name):
+            kinds = ("down",) if match[2] == "down" else ("gate_up", match[2])
+            stacked = next(
+                (one for kind in kinds if (one := f"{match[1]}.{kind}_proj") in names), None
+            )
+        if stacked is None:
+            result[name] = tensor
+            continue
+        *layer, expert = tensor.index  # The last expert comes last, and sets their number.
+        parts = {part: (expert + 1, *shape) for part, shape in tensor.parts.items()}
+        earlier = result[stacked].parts if stacked in result else {}
+        result[stacked] = Tensor(earlier | parts, tuple(layer), tensor.form)
+    return result

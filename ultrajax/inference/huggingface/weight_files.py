@@ -17,7 +17,7 @@ import safetensors.numpy
 
 from ultrajax.config.huggingface.rows import HEAD
 from ultrajax.errors import InputError, UltrajaxError
-from ultrajax.inference.huggingface.tensors import Tensor
+from ultrajax.inference.huggingface.tensors import Tensor, with_stacked_experts
 from ultrajax.model_files import ADAPTER_CONFIG, ModelFiles
 from ultrajax.runs.slices import blocks
 
@@ -72,7 +72,7 @@ class WeightFiles:
         left_out: Mapping[str, re.Pattern[str]],
     ) -> None:
         """Fetches every shard that is needed, and reads only their headers."""
-        self._source, self._tensors = source, tensors
+        self._source = source
         places = {
             name: file for name, file in _places(source).items() if not _BUFFER.fullmatch(name)
         }
@@ -81,6 +81,7 @@ class WeightFiles:
                 logger.info("Only the text model is taken from %s, not its %s.", source.name, part)
                 places = {name: file for name, file in places.items() if name not in names}
         stored = {usual_name(name, tensors): name for name in places}
+        self.tensors = tensors = with_stacked_experts(tensors, stored)
         # A model with a tied head may hold the shared matrix under either name, or under both.
         embedding = next(name for name, tensor in tensors.items() if "embedding" in tensor.parts)
         tied_head = None if HEAD in tensors else stored.pop(HEAD, None)
@@ -111,7 +112,7 @@ class WeightFiles:
     def in_bfloat16(self) -> set[str]:
         """Those of our weights whose tensors all have that type."""
         every, others = set(), set()
-        for name, tensor in self._tensors.items():
+        for name, tensor in self.tensors.items():
             every |= tensor.parts.keys()
             if self._types[self._stored[name]] != "BF16":
                 others |= tensor.parts.keys()
@@ -123,7 +124,7 @@ class WeightFiles:
         if not all(np.isfinite(values[rows]).all() for rows in blocks(values.shape)):
             raise InputError(f"{self._source.name} has weights that are not finite: {name}.")
         # A form may add to a vector, which 16 bits would round.
-        return self._tensors[name].split(values.astype(np.float32) if values.ndim == 1 else values)
+        return self.tensors[name].split(values.astype(np.float32) if values.ndim == 1 else values)
 
     def _values(self, stored_name: str) -> np.ndarray:
         with opened(self._paths[stored_name]) as file:
