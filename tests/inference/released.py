@@ -226,4 +226,4 @@ def settings(name):
 
 def our_model(name):
     """The `model` table that it is imported as, for a vocabulary of any size."""
-    return describe(settings(name), name).config.model.model_dump(exclude={"vocab_size"})
+    return describe(settings(name), name).config.model.model_dump(exclude={"vocab_size", "dre"})
