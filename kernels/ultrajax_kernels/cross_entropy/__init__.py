@@ -33,7 +33,7 @@ def cross_entropy(
         backend: one of `backends.NAMES`.
     """
     call = Call.flatten(x, head, targets, weights, vocab_size, vocab_axis, cap)
-    order = ("xla",) if cap or len(call.x) < fusing.FEWEST_TOKENS else ("pallas", "xla")
+    order = ("xla",) if len(call.x) < fusing.FEWEST_TOKENS else ("pallas", "xla")
     module = backends.choose("cross_entropy", backend, order, call)
     return call.sum_over_vocab(module.loss_share(call))
 
