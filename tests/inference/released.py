@@ -53,6 +53,7 @@ QWEN3_5 = dict(
     LLAMA,
     num_hidden_layers=3,
     head_dim=16,
+    rms_norm_eps=1e-3,  # A head of 4 values is often near 0, where the norm magnifies rounding.
     full_attention_interval=2,
     attn_output_gate=True,
     linear_num_key_heads=2,

@@ -418,7 +418,7 @@ def test_no_folder_is_overwritten_or_left_half_written(run_dir, model_dir, tmp_p
     def full_disk(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(weight_files, "_save", full_disk)
+    monkeypatch.setattr(weight_files, "save_file", full_disk)
     with pytest.raises(UltrajaxError, match="No space left") as failure:
         export_model(run_dir, tmp_path / "out")
     assert failure.value.exit_status == 1  # trying again can help

@@ -12,7 +12,7 @@ from etils import epath
 from ultrajax import buckets
 from ultrajax.runs.checksums import ARRAYS
 
-CHUNK_BYTES = 2**26
+CHUNK_BYTES = 2**25
 
 _INDEX = "manifest.ocdbt"  # Joins what each process wrote into one store.
 _PLAIN = re.compile(r"(?!.*\.__lock)[\w/ .,=+@~-]*", re.ASCII)

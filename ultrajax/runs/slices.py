@@ -4,6 +4,7 @@ Orbax moves whole arrays only, so these go straight to the TensorStore arrays th
 """
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -26,7 +27,7 @@ from ultrajax.runs.lookup import CheckpointRef
 from ultrajax.runs.manifest import Manifest, read_manifest, require_present
 from ultrajax.runs.orbax_noise import cause_of
 
-_BLOCK_SIZE = CHUNK_BYTES // 16  # elements
+_BLOCK_SIZE = CHUNK_BYTES // 8  # elements
 
 
 def blocks(shape: tuple[int, ...]) -> list[Any]:
@@ -36,6 +37,20 @@ def blocks(shape: tuple[int, ...]) -> list[Any]:
     count = min(math.ceil(math.prod(shape) / _BLOCK_SIZE), shape[0])
     rows = math.ceil(shape[0] / max(count, 1))
     return [slice(first, min(first + rows, shape[0])) for first in range(0, shape[0], rows or 1)]
+
+
+def tiles(array: Any) -> Iterator[Any]:
+    """As `blocks`. A stored array is gone through chunk by chunk, so that each is read once."""
+    if not (array.shape and hasattr(array, "chunk_layout")):
+        yield from blocks(array.shape)
+        return
+    spans = (
+        [slice(first, min(first + step, size)) for first in range(0, size, step)]
+        for size, step in zip(array.shape, array.chunk_layout.read_chunk.shape, strict=True)
+    )
+    for rows, *others in itertools.product(*spans):
+        for block in blocks(tuple(span.stop - span.start for span in (rows, *others))):
+            yield slice(rows.start + block.start, rows.start + block.stop), *others
 
 
 @contextlib.contextmanager
@@ -65,7 +80,7 @@ class _StoredArrays(Mapping[str, Any]):
         self._places = places
 
     def __getitem__(self, name: str) -> Any:
-        """It keeps the chunks that the next slice needs too, so drop it after use."""
+        """It keeps its last chunk for the next slice, so drop it after use."""
         import tensorstore
 
         folder, stored, entry = self._places[name]
@@ -74,9 +89,7 @@ class _StoredArrays(Mapping[str, Any]):
         store = key_value_store(folder, stored)
         array = tensorstore.open({"driver": "zarr", "kvstore": store}, read=True).result()
         chunk = array.chunk_layout.read_chunk.shape or ()
-        axis = next((axis for axis, size in enumerate(chunk) if size > 1), len(chunk))
-        band = math.prod((*chunk[axis : axis + 1], *array.shape[axis + 1 :]))
-        limit = 2 * band * array.dtype.numpy_dtype.itemsize
+        limit = math.prod(chunk) * array.dtype.numpy_dtype.itemsize * 3 // 2  # room for one
         spec = {
             "driver": "zarr",
             "kvstore": store,

@@ -20,7 +20,7 @@ from ultrajax.inference.huggingface.packing import Packing
 from ultrajax.inference.huggingface.tensors import Tensor, tensors_of
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.weights import Weight
-from ultrajax.runs.slices import blocks
+from ultrajax.runs.slices import tiles
 
 logger = logging.getLogger(__name__)
 
@@ -64,9 +64,9 @@ class _Converted:
     def __getitem__(self, index: Any) -> np.ndarray:
         source = self.values[index]
         result = np.empty(source.shape, self.dtype)
-        for rows in blocks(source.shape):
-            block = np.asarray(source[rows])
-            result[rows] = block if self.factor == 1 else block.astype(np.float32) * self.factor
+        for tile in tiles(source):
+            block = np.asarray(source[tile])
+            result[tile] = block if self.factor == 1 else block.astype(np.float32) * self.factor
         return result
 
 
