@@ -128,6 +128,23 @@ def test_a_run_moves_between_meshes_and_ends_as_on_one_device(tmp_path):
 
 
 @pytest.mark.slow
+def test_muon_and_then_adapters_on_four_bits_train_as_on_one_device(tmp_path):
+    def run(name, keys):
+        shared = {"logging.output_dir": str(tmp_path / name), "model.n_layer": 1}
+        shared |= SCAN | {"optimizer.eps": 1e-3, "training.max_iters": 3}
+        config = tiny_config(shared | keys, model=MODEL, layer=text_layer(tmp_path, 400))
+        return train(config).run_dir
+
+    muon = {"optimizer.name": "muon_hybrid_exp", "optimizer.muon.enabled": True}
+    lora = {"model.lora": {"rank": 2, "base_bits": 4}}
+    lora |= {"training.init_checkpoint_path": str(tmp_path / "muon")}
+    for name, keys in {"muon": muon, "lora": lora}.items():
+        expected = run(name, layout() | keys)
+        split = run(f"{name}-split", layout(2, expert=2, fsdp=True) | keys)
+        assert_trees_close(saved_arrays(split), saved_arrays(expected), 1e-4)
+
+
+@pytest.mark.slow
 def test_two_processes_have_one_devices_gradients(tmp_path):
     """After one step, Adam's first moment is a multiple of the gradient."""
     keys = {"training.max_iters": 1, "training.isolate_documents": True, "optimizer.eps": 1e-3}

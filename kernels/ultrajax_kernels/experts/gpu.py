@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from ultrajax_kernels import product, routes
 from ultrajax_kernels.experts import gpu_rows
 from ultrajax_kernels.experts.call import Call, owners
-from ultrajax_kernels.experts.gpu_units import Form, activate, differentiate, divisor
+from ultrajax_kernels.experts.gpu_units import Form, activate, differentiate
 from ultrajax_kernels.mlp.call import ACTIVATIONS
 from ultrajax_kernels.padding import pad, round_up
 from ultrajax_kernels.product import GROUP_ROWS, PIECE, TILE, Groups, Tile, tiled_product
-from ultrajax_kernels.swiglu.gpu import interleaved
+from ultrajax_kernels.swiglu.gpu import divisor, interleaved
 
 _NAMES = {function: name for name, function in (ACTIVATIONS | {"silu": jax.nn.silu}).items()}
 

@@ -18,8 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ultrajax_kernels import mosaic
 from ultrajax_kernels.mlp.gpu import WITH_SLOPE
 from ultrajax_kernels.product import PIECE, TILE, Groups, Tile, tiled_product
-
-LEAST_DIVISOR = 2.0**-40
+from ultrajax_kernels.swiglu.gpu import fast_sigmoid, lean_activation, lean_gradients
 
 
 class Form(NamedTuple):
@@ -35,12 +34,8 @@ class Form(NamedTuple):
     def with_slope(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         if self.activation != "silu":
             return WITH_SLOPE[self.activation](x)
-        sigmoid = _sigmoid(x)
+        sigmoid = fast_sigmoid(x)
         return x * sigmoid, sigmoid + x * sigmoid * (1 - sigmoid)
-
-
-def divisor(x: jax.Array) -> jax.Array:
-    return jnp.where(jnp.abs(x) < LEAST_DIVISOR, LEAST_DIVISOR, x)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -49,7 +44,7 @@ def activate(
 ) -> list[jax.Array]:
     """x @ inward (if lean, its gate alone), and the hidden units times weights[S], [S, F].
 
-    If lean, the weights must be results of `divisor`.
+    If lean, the weights must be results of `swiglu.gpu.divisor`.
     """
 
     def store(tile: Tile, values: list[jax.Array], pieces: list[Any]) -> None:
@@ -60,9 +55,9 @@ def activate(
     def finish(product: jax.Array, tile: Tile, weights: Any, projected: Any, hidden: Any) -> None:
         halves, weight = [product[:, :PIECE], product[:, PIECE:]], tile.per_row(weights)[:, :PIECE]
         if form.is_lean:
-            gate = divisor(halves[0])
-            units = gate * _sigmoid(gate) * halves[1] * weight
-            store(tile, [gate, units], [tile.piece(ref, 0, 1) for ref in (projected, hidden)])
+            gate, units = lean_activation(*halves)
+            targets = [tile.piece(ref, 0, 1) for ref in (projected, hidden)]
+            store(tile, [gate, units * weight], targets)
             return
         store(tile, halves, [tile.piece(projected, index, 2) for index in range(2)])
         if form.gated:
@@ -147,8 +142,8 @@ def _gradients(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Those of two pieces of x @ inward, and the terms of the weight's (if lean, times itself)."""
     if form.is_lean:
-        gate, sigmoid, terms = kept[0], _sigmoid(kept[0]), dhidden[index] * kept[1]
-        return terms * (1 / gate + (1 - sigmoid)), dhidden[index] * weight * gate * sigmoid, terms
+        dgate, dup = lean_gradients(dhidden[index], *kept)  # the kept hidden units are weighted
+        return dgate, dup * weight, dhidden[index] * kept[1]
     value, slope = form.with_slope(kept[0])
     if form.gated:
         dvalue = dhidden[index] * kept[1]
@@ -156,7 +151,3 @@ def _gradients(
     other_value, other_slope = form.with_slope(kept[1])
     terms = dhidden[0] * value + dhidden[1] * other_value
     return dhidden[0] * slope * weight, dhidden[1] * other_slope * weight, terms
-
-
-def _sigmoid(x: jax.Array) -> jax.Array:
-    return 0.5 * jnp.tanh(0.5 * x) + 0.5  # one special-function instruction rather than two

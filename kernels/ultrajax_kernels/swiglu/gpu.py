@@ -19,7 +19,7 @@ from ultrajax_kernels.product import PIECE, Tile, layers, narrow, tiled_product
 from ultrajax_kernels.swiglu.call import Call
 
 _Saved = tuple[Any, ...]
-_LEAST_GATE = 2.0**-40  # so that there is something to divide by, where weights or inputs are zero
+_LEAST_DIVISOR = 2.0**-40  # something to divide by, where weights or inputs are zero
 
 
 def unsupported(call: Call) -> str | None:
@@ -69,34 +69,35 @@ def _is_lean(x: jax.Array) -> bool:
     return x.dtype == jnp.bfloat16
 
 
-def _sigmoid(x: jax.Array) -> jax.Array:
+def fast_sigmoid(x: jax.Array) -> jax.Array:
     return 0.5 * jnp.tanh(0.5 * x) + 0.5  # one special-function instruction rather than two
+
+
+def divisor(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.abs(x) < _LEAST_DIVISOR, _LEAST_DIVISOR, x)
 
 
 def lean_activation(gate: jax.Array, up: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The gate to keep, and the hidden units."""
-    gate = jnp.where(jnp.abs(gate) < _LEAST_GATE, _LEAST_GATE, gate)
-    return gate, gate * _sigmoid(gate) * up
+    gate = divisor(gate)
+    return gate, gate * fast_sigmoid(gate) * up
 
 
 def lean_gradients(dhidden: jax.Array, gate: jax.Array, hidden: jax.Array) -> list[jax.Array]:
     """Those of the gate and the up projection, from the results of `lean_activation`."""
-    sigmoid = _sigmoid(gate)
+    sigmoid = fast_sigmoid(gate)
     return [dhidden * hidden * (1 / gate + (1 - sigmoid)), dhidden * gate * sigmoid]
 
 
 def _gradients(dhidden: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
-    sigmoid = _sigmoid(gate)
+    sigmoid = fast_sigmoid(gate)
     silu = gate * sigmoid
     return [dhidden * up * (sigmoid + silu * (1 - sigmoid)), dhidden * silu]
 
 
 @jax.jit
-def activate(x: jax.Array, both: jax.Array, groups: jax.Array | None = None) -> list[jax.Array]:
-    """x @ both, [N, 2F], or in bfloat16 only its gate, [N, F]; and the hidden units, [N, F].
-
-    `groups` is `tiled_product`'s.
-    """
+def activate(x: jax.Array, both: jax.Array) -> list[jax.Array]:
+    """x @ both, [N, 2F], or in bfloat16 only its gate, [N, F]; and the hidden units, [N, F]."""
 
     def keep_gate(product: jax.Array, tile: Tile, *outputs: Any) -> None:
         gate, hidden = lean_activation(product[:, :PIECE], product[:, PIECE:])
@@ -109,7 +110,7 @@ def activate(x: jax.Array, both: jax.Array, groups: jax.Array | None = None) -> 
         gate, up = product[:, :PIECE], product[:, PIECE:]
         tile.buffers[0], tile.buffers[1] = gate.astype(x.dtype), up.astype(x.dtype)
         tile.store([tile.piece(projected, index, 2) for index in range(2)])
-        activated = (gate * _sigmoid(gate) * up).astype(x.dtype)
+        activated = (gate * fast_sigmoid(gate) * up).astype(x.dtype)
         tile.wait_until_free()
         tile.buffers[0] = activated
         tile.store([tile.piece(hidden, 0, 1)])
@@ -123,17 +124,12 @@ def activate(x: jax.Array, both: jax.Array, groups: jax.Array | None = None) -> 
         finish=keep_gate if lean else keep_both,
         out_type=[jax.ShapeDtypeStruct((len(x), width), x.dtype) for width in widths],
         name="swiglu_forward",
-        groups=groups,
     )
 
 
 @jax.jit
 def differentiate(
-    dy: jax.Array,
-    down: jax.Array,
-    projected: jax.Array,
-    hidden: jax.Array,
-    groups: jax.Array | None = None,
+    dy: jax.Array, down: jax.Array, projected: jax.Array, hidden: jax.Array
 ) -> jax.Array:
     """The gradient of x @ both, [N, 2F]. That of the hidden units never leaves the chip.
 
@@ -170,5 +166,4 @@ def differentiate(
         finish=finish,
         out_type=[jax.ShapeDtypeStruct((len(dy), 2 * units), dy.dtype)],
         name="swiglu_backward",
-        groups=groups,
     )[0]
