@@ -56,6 +56,20 @@ def test_an_adapter_is_added_to_its_own_layer_and_comes_back_out(tmp_path, base)
     assert (tuning.model.lora.rank, tuning.model.lora.scale) == (2, 3)
 
 
+def test_a_small_adapter_survives_a_merge_in_bfloat16(tmp_path, base):
+    small = {A: np.ones((2, 16), np.float32), B: np.full((24, 2), 1e-4, np.float32)}
+    import_model(base, tmp_path / "plain")
+    export_model(tmp_path / "plain", tmp_path / "rounded", dtype="bfloat16")
+    import_model(adapter_in(tmp_path, tmp_path / "rounded", small), tmp_path / "run")
+    export_model(tmp_path / "run", tmp_path / "merged", dtype="bfloat16")
+    before, after = (
+        load_file(tmp_path / one / "model.safetensors")["model.layers.1.mlp.up_proj.weight"]
+        for one in ("rounded", "merged")
+    )
+    # Rounding to the nearest would lose most of it.
+    assert (after.astype(float) - before.astype(float)).mean() == pytest.approx(6e-4, rel=0.35)
+
+
 @pytest.mark.parametrize(
     ("factors", "keys", "message"),
     [

@@ -119,6 +119,8 @@ def test_a_base_is_quantised_as_it_is_read_and_can_be_read_back(folder, bits, to
     read, base = (saved_arrays(folder / one)[f"{QUERY}.kernel"] for one in (back, "base"))
     assert_trees_close(read, base, tolerance)
     assert_trees_close(logits(folder / back), logits(folder / name), 1e-5)
+    with pytest.raises(InputError, match="would be rounded away"):
+        train(config(folder, "again", name, {"rank": 3, "base_bits": bits}))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.linear import EncodedMatrix
@@ -27,6 +28,7 @@ class Merged(Mapping[str, Any]):
 
     lora: Lora
     stored: Mapping[str, Any]  # by the names of `lora.weights`
+    dtype: DTypeLike  # in which they will be held, so that the sum is rounded as training rounds it
     adds_adapters: bool = True
 
     def __getitem__(self, name: str) -> Any:
@@ -58,10 +60,11 @@ class _Matrices:
     def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:
         lora = self.merged.lora
         leading = tuple(itertools.takewhile(lambda one: isinstance(one, int), index))
-        parts = {
-            part: np.asarray(array[leading]).astype(lora.weights[part].dtype)
-            for part, array in self.arrays.items()
-        }
+        parts = {}
+        for part, array in self.arrays.items():
+            weight = lora.weights[part]
+            dtype = self.merged.dtype if weight.frozen and weight.is_castable else weight.dtype
+            parts[part] = np.asarray(array[leading]).astype(dtype)
         assemble = lora.matrix if self.merged.adds_adapters else lora.base
         return np.asarray(_decoded(assemble(self.name, parts)))[index[len(leading) :]]
 

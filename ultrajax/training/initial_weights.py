@@ -43,11 +43,17 @@ def read_weights(
         if not merges and _bits(ours, name) == _bits(theirs, name):
             as_stored += ours.base_parts(name) if ours else [name]
             continue
+        if (bits := _bits(ours, name)) and bits == _bits(theirs, name):
+            raise InputError(
+                f"Added to its {bits}-bit weights, the adapters of {checkpoint.run} would be "
+                "rounded away. Keep its model.lora.rank, alpha and targets, or raise base_bits."
+            )
         weight = blueprint.declared[name]
         _require_shape(checkpoint, name, weight, theirs)
         parts = theirs.parts(name) if theirs else [name]
         with stored_arrays(checkpoint, {part: f"params/{part}" for part in parts}) as stored:
-            values = (Merged(theirs, stored, merges) if theirs else stored)[name]
+            dtype = shapes[name].dtype if name in shapes else np.float32
+            values = (Merged(theirs, stored, dtype, merges) if theirs else stored)[name]
             indices = np.ndindex(weight.shape[: bool(weight.layers)])
             layers = (np.asarray(values[index]) for index in indices)
             params |= _converted(blueprint, name, layers, shapes)

@@ -78,7 +78,7 @@ def _export(
             if base is None:
                 logger.info("The adapter names no base: export the run that gave its base weights.")
         else:
-            params = Merged(lora, arrays) if lora else arrays
+            params = Merged(lora, arrays, dtype) if lora else arrays
             converted = functools.partial(layout.converted, params, dtype=dtype)
             write_weights(folder, layout.tensors, converted, dtype)
             dtypes = {"dtype": dtype, "torch_dtype": dtype}  # as transformers 5 and 4 spell it
