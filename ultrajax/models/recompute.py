@@ -9,6 +9,7 @@ from jax.extend import core
 from ultrajax.models.linear import ALL_REDUCED
 from ultrajax.models.norm import RESIDUAL_STREAM
 from ultrajax_kernels.attention.encoding import ROTATED
+from ultrajax_kernels.float8.call import CAST_KERNEL
 from ultrajax_kernels.float8.formats import SCALE
 from ultrajax_kernels.rms_norm.call import KERNEL_PREFIX
 
@@ -37,7 +38,7 @@ def _products_and_kernels(primitive: Any, *args: Any, **params: Any) -> bool:
 def _selective(primitive: Any, *args: Any, **params: Any) -> bool:
     inner = (equation for jaxpr in core.jaxprs_in_params(params) for equation in jaxpr.eqns)
     names = (str(one.get("name")) for one in (params, *(equation.params for equation in inner)))
-    if any(name.startswith(KERNEL_PREFIX) for name in names):  # a norm
+    if any(name.startswith((KERNEL_PREFIX, CAST_KERNEL)) for name in names):  # a norm or a cast
         return False
     return any(saves(primitive, *args, **params) for saves in (_saves_named, _products_and_kernels))
 

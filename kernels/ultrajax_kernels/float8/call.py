@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import jax
 
+CAST_KERNEL = "pallas_float8_cast"  # by which a checkpoint policy can tell this cheap kernel
+
 
 class Call(NamedTuple):
     x: jax.Array  # [N, D]

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ultrajax_kernels import instructions, mosaic
+from ultrajax_kernels.float8.call import CAST_KERNEL
 from ultrajax_kernels.instructions import Ref
 from ultrajax_kernels.product.plan import TILE, matrices
 
@@ -78,7 +79,7 @@ def cast(x: jax.Array, dtype: Any, factors: jax.Array, transposed_factors: jax.A
             "transposed": matrices((TILE // SLAB, COLUMNS, SLAB), dtype),
             "loaded": plgpu.Barrier(),
         },
-        kernel_name="pallas_float8_cast",
+        kernel_name=CAST_KERNEL,
         compiler_params=plgpu.CompilerParams(
             reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Warpgroup
         ),
