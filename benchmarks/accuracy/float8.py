@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.checks import Check, accuracy_check, normal
-from ultrajax_kernels import cross_entropy, float8, swiglu
+from ultrajax_kernels import cross_entropy, experts, float8, swiglu
 
 TOLERANCE = 0.13  # one product of E5M2 and E4M3 values is off by 6%, and SwiGLU chains three
 TIMES_XLA = 1.2
@@ -56,11 +56,29 @@ def loss_check(tokens: int, width: int, vocab_size: int, cap: float | None = Non
     )
 
 
+def experts_check(tokens: int, width: int, hidden: int, count: int) -> Check:
+    choices = np.random.default_rng(0).integers(count + 1, size=(tokens, 2))
+
+    def inputs() -> list[np.ndarray]:
+        x, *matrices = layer_inputs(tokens, (width, hidden), (width, hidden), (hidden, width))
+        stacks = [np.stack([np.roll(one, e) / (1 + e) for e in range(count)]) for one in matrices]
+        return [x, normal(4, tokens, 2), *stacks]
+
+    def op(x: Any, *rest: Any, backend: str) -> Any:
+        is_rounded = backend != "reference"
+        return experts(x, jnp.asarray(choices), *rest, float8=is_rounded, backend=backend)
+
+    return check(f"experts {tokens} x {width} x {hidden}", op, op, inputs)
+
+
 CHECKS = [
+    experts_check(1001, 200, 328, 5),
+    experts_check(1024, 2048, 4096, 2),
     linear_check(1001, 200, 808),
-    linear_check(2304, 2048, 1280),  # in Hopper's wide tiles, as is the second of each kind
+    linear_check(2304, 2048, 1280),
     swiglu_check(128 * 9, 384, 128 * 11),
     swiglu_check(4096, 2048, 4608),
+    swiglu_check(512, 6144, 512),  # in Hopper's wide tiles
     loss_check(1001, 200, 5003, cap=5.0),
     loss_check(2304, 2048, 8192),
 ]

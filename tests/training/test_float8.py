@@ -7,12 +7,14 @@ import jax
 import numpy as np
 import pytest
 
+from tests.kernels.other_cards import targeting
 from tests.kernels.support import H100, relative_error
 from tests.parallel.cases import BATCH, layout
 from tests.support import VOCAB, assert_same_run, logged, tiny_program
 from tests.training.runs import STEPS, config_in
 from ultrajax import InputError, load_config, load_run, train
 from ultrajax.models import eight_bit
+from ultrajax.models.blueprint import Blueprint
 from ultrajax.training.program import Program
 from ultrajax_kernels import backends
 from ultrajax_kernels.cards import CARDS
@@ -24,6 +26,7 @@ MODELS = {
     "llama": TRANSFORMER,
     "gpt2": TRANSFORMER | {"activation": "gelu", "bias": True},
     "lora": TRANSFORMER | {"lora": {"rank": 2}},
+    "experts": TRANSFORMER | {"moe": {"enabled": True, "num_experts": 2, "top_k": 2}},
     "mamba": {"architecture": "mamba", "mamba": {"d_state": 4, "headdim": 8}, **SIZES},
 }
 V5E = "tpu", "TPU v5 lite"
@@ -31,7 +34,7 @@ V5E = "tpu", "TPU v5 lite"
 
 @pytest.fixture
 def all_is_wide(monkeypatch):
-    for name in ("LEAST_WIDTH", "LEAST_WIDTH_IN_XLA", "LEAST_SIDE"):
+    for name in ("LEAST_WIDTH", "LEAST_WIDTH_IN_XLA", "LEAST_SIDE", "LEAST_EXPERT_SIDE"):
         monkeypatch.setattr(eight_bit, name, 16)
 
 
@@ -107,6 +110,17 @@ def test_which_matrices_take_eight_bits(preset, expected):
     assert {name.split(".")[-2] for name in found} == set(expected.split())
 
 
+@pytest.mark.parametrize(
+    ("card", "hidden", "expected"), [("h100", 2048, 3), ("h100", 1024, 0), ("l4", 2048, 0)]
+)
+def test_only_large_experts_on_hopper_take_eight_bits(card, hidden, expected):
+    moe = {"enabled": True, "intermediate_size": hidden}
+    blueprint = Blueprint(load_config("llama1b", overrides={"model.moe": moe}).model, VOCAB)
+    stacks = [weight for weight in blueprint.declared.values() if len(weight.shape) == 4]
+    with targeting(card):
+        assert sum(map(eight_bit.pays, stacks)) == expected
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_every_family_is_within_float8s_rounding_of_bfloat16(model, all_is_wide):
@@ -132,6 +146,14 @@ def test_a_split_changes_no_eight_bit_value(split, all_is_wide):
         gradients("llama", FLOAT8 | split),
         on_one_device("llama"),
     )
+    assert abs(loss - expected_loss) < 1e-6 * expected_loss
+    assert worst(grads, expected) < 6e-3
+
+
+@pytest.mark.slow
+def test_fsdp_changes_no_eight_bit_value_of_the_experts(all_is_wide):
+    loss, grads = gradients("experts", FLOAT8 | layout(2, fsdp=True))
+    expected_loss, expected = on_one_device("experts")
     assert abs(loss - expected_loss) < 1e-6 * expected_loss
     assert worst(grads, expected) < 6e-3
 

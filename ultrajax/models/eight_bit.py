@@ -23,6 +23,7 @@ from ultrajax_kernels.float8 import formats
 LEAST_WIDTH = 1024
 LEAST_WIDTH_IN_XLA = 2048  # where the casts are passes of their own
 LEAST_SIDE = 512  # a matrix's other one
+LEAST_EXPERT_SIDE = 2048  # each expert's cast is shared by fewer tokens
 _ADA = (8, 9)
 
 
@@ -49,17 +50,24 @@ def takes_float8() -> bool:
 
 
 def least_width() -> int:
-    has_kernels = current_target().compute_capability == cards.HOPPER
-    return LEAST_WIDTH if has_kernels else LEAST_WIDTH_IN_XLA
+    return LEAST_WIDTH if _has_kernels() else LEAST_WIDTH_IN_XLA
+
+
+def _has_kernels() -> bool:
+    return current_target().compute_capability == cards.HOPPER
 
 
 def pays(weight: Weight) -> bool:
     """For a layer's projection."""
     if weight.role != "projection" or not weight.layers or "embed" not in weight.axes:
         return False
-    is_dense = len(weight.shape) == 3
-    width = weight.shape[weight.axes.index("embed")]
-    return is_dense and width >= least_width() and min(weight.shape[-2:]) >= LEAST_SIDE
+    if weight.shape[weight.axes.index("embed")] < least_width():
+        return False
+    if len(weight.shape) == 3:
+        return min(weight.shape[1:]) >= LEAST_SIDE
+    # Only Hopper has the experts' kernels. A CPU emulates them.
+    has_them = _has_kernels() or current_target().platform == "cpu"
+    return has_them and min(weight.shape[-2:]) >= LEAST_EXPERT_SIDE
 
 
 def marked(model: Any, declared: Iterable[Weight], backend: str) -> Any:

@@ -268,7 +268,8 @@ def experts(
             return kernels.decode_experts(x, choices, shares, gate, up, down, layer, **options)
         gate, up, down = (None if matrix is None else _read(matrix) for matrix in matrices)
         assert up is not None and down is not None
-        return kernels.experts(x, choices, shares, gate, up, down, visits_per_pass=room, **options)
+        more = {"visits_per_pass": room, "float8": eight_bit.is_among(*matrices)}
+        return kernels.experts(x, choices, shares, gate, up, down, **more, **options)
 
     y = across_devices(own, x, choices, shares, local_shape(present[0])[0], mode)
     return _all_reduce("mlp", y, mode)

@@ -21,6 +21,7 @@ def experts(
     *,
     activation: Callable[[jax.Array], jax.Array] = jax.nn.silu,
     visits_per_pass: int | None = None,
+    float8: bool = False,
     backend: str = "auto",
 ) -> jax.Array:
     """The weighted sum of each token's chosen experts, in x's dtype. No token is dropped.
@@ -37,6 +38,8 @@ def experts(
         activation: elementwise.
         visits_per_pass: for calls in which most choices add nothing. The buffers hold this many
             of the others. Any more take further passes, which the backward pass repeats.
+        float8: rounds the factors of the products to E4M3, except for the matrices' gradients.
+            Only the kernel gains by that; the other back ends emulate it.
         backend: one of `backends.NAMES`.
     """
     if not choices.shape == weights.shape == (*x.shape[:-1], choices.shape[-1]):
@@ -50,6 +53,6 @@ def experts(
     x_rows, choices, weights = (array.reshape(-1, array.shape[-1]) for array in per_token)
     gate, up, down = jax.tree.map(lambda matrices: matrices.astype(x.dtype), (gate, up, down))
     most = min(visits_per_pass or choices.size, choices.size)
-    call = vary_like(Call(x_rows, choices, weights, gate, up, down, activation, most))
+    call = vary_like(Call(x_rows, choices, weights, gate, up, down, activation, most, float8))
     module = backends.choose("experts", backend, ("pallas", "xla"), call)
     return in_passes(module.experts, call).reshape(x.shape)

@@ -1,12 +1,14 @@
 """The arguments of one `experts` call, and the sorting of its tokens by expert."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from ultrajax_kernels import routes
+from ultrajax_kernels.float8.emulation import emulated_product
 
 
 @jax.tree_util.register_dataclass
@@ -22,11 +24,14 @@ class Call:
     down: jax.Array  # [E, F, D]
     activation: Callable[[jax.Array], jax.Array] = dataclasses.field(metadata={"static": True})
     most_visits: int = dataclasses.field(metadata={"static": True})  # choices below E, in a pass
+    float8: bool = dataclasses.field(metadata={"static": True})
 
     def feed_forward(
         self, x: jax.Array, product: Callable[[jax.Array, jax.Array], jax.Array]
     ) -> jax.Array:
         """`product(rows, matrices)` multiplies each row by the matrix of its expert."""
+        if self.float8:
+            product = functools.partial(emulated_product, product)
         if self.gate is None:
             return product(self.activation(product(x, self.up)), self.down)
         hidden = self.activation(product(x, self.gate)) * product(x, self.up)

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ultrajax_kernels import product, routes
+from ultrajax_kernels import instructions, product, routes
 from ultrajax_kernels.experts import gpu_rows
 from ultrajax_kernels.experts.call import Call, owners
+from ultrajax_kernels.experts.gpu_float8 import Matrices, grouped_product
 from ultrajax_kernels.experts.gpu_units import Form, activate, differentiate
+from ultrajax_kernels.float8.formats import Scaled, joined_matrices, rounded_matrix
 from ultrajax_kernels.mlp.call import ACTIVATIONS
 from ultrajax_kernels.padding import pad, round_up
 from ultrajax_kernels.product import GROUP_ROWS, PIECE, TILE, Groups, Tile, tiled_product
@@ -54,6 +56,8 @@ def unsupported(call: Call) -> str | None:
     count, width, hidden = len(call.up), *(round_up(size, TILE) for size in call.up.shape[1:])
     if call.x.dtype not in (jnp.bfloat16, jnp.float16):
         return f"it needs bfloat16 or float16, not {call.x.dtype}"
+    if call.float8 and not (instructions.is_hopper() and call.x.dtype == jnp.bfloat16):
+        return "in float8 it needs bfloat16 and an NVIDIA Hopper GPU (compute capability 9.0)"
     if call.activation not in _NAMES:
         return "it needs SiLU, or one of `mlp.ACTIVATIONS`"
     if len(call.x) < TILE:
@@ -69,7 +73,13 @@ def experts(call: Call) -> jax.Array:
     inward = up if gate is None else interleaved(gate, up)
     form, order = Form(_NAMES[call.activation], gate is not None, call.x.dtype), _Sorted.of(call)
     weights = routes.spread(call.weights.reshape(-1, 1), order.route.of_copies())[:, 0]
-    return _experts(form, pad(call.x, 1, TILE), weights, inward, down, order)[:, : call.x.shape[1]]
+    rounded = None
+    if call.float8:
+        gate, up, wide = jax.tree.map(lambda w: w.astype(jnp.float32), (gate, up, down))
+        joined = rounded_matrix(up) if gate is None else joined_matrices([gate, up], interleaved)
+        rounded = joined, rounded_matrix(wide)
+    y = _experts(form, pad(call.x, 1, TILE), weights, inward, down, rounded, order)
+    return y[:, : call.x.shape[1]]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -78,8 +88,15 @@ def _experts(form: Form, *arguments: Any) -> jax.Array:
 
 
 def _forward(
-    form: Form, x: jax.Array, weights: jax.Array, inward: jax.Array, down: jax.Array, order: _Sorted
+    form: Form,
+    x: jax.Array,
+    weights: jax.Array,
+    inward: Matrices,
+    down: Matrices,
+    rounded: tuple[Scaled, Scaled] | None,
+    order: _Sorted,
 ) -> Any:
+    inward, down = rounded or (inward, down)  # which still take the gradients
     rows, weights = order.spread(x), divisor(weights) if form.is_lean else weights
     projected, hidden = activate(form, rows, inward, weights, order.groups)
     y = order.collect(_product(hidden, down, order.groups, transposed=False))
@@ -92,7 +109,7 @@ def _backward(form: Form, saved: Any, dy: jax.Array) -> tuple[jax.Array | None, 
     dprojected, dweights = differentiate(form, dy, down, weights, projected, hidden, order.groups)
     ddown = _per_expert(hidden, dy, order.spans)
     dx = order.collect(_product(dprojected, inward, order.groups, transposed=True))
-    return dx, dweights, _per_expert(rows, dprojected, order.spans), ddown, None
+    return dx, dweights, _per_expert(rows, dprojected, order.spans), ddown, None, None
 
 
 _experts.defvjp(_forward, _backward)
@@ -103,9 +120,9 @@ def _store(values: jax.Array, tile: Tile, out: Any) -> None:
 
 
 @functools.partial(jax.jit, static_argnames="transposed")
-def _product(x: jax.Array, matrices: jax.Array, groups: Groups, transposed: bool) -> jax.Array:
+def _product(x: jax.Array, matrices: Matrices, groups: Groups, transposed: bool) -> jax.Array:
     out = jax.ShapeDtypeStruct((len(x), matrices.shape[1 if transposed else 2]), x.dtype)
-    return tiled_product(
+    return grouped_product(
         x,
         matrices,
         transposed=transposed,

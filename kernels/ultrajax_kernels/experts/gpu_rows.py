@@ -33,10 +33,10 @@ def spread(x: jax.Array, slots: jax.Array, blanks: jax.Array, count: int) -> jax
         token, targets = _own(slots, copies)
         values = [
             lax.select(token < tokens, piece, jnp.zeros_like(piece))
-            for piece in _load(x, jnp.minimum(token, tokens - 1))
+            for piece in load_row(x, jnp.minimum(token, tokens - 1))
         ]
         for slot in targets:
-            pl.when(slot < count)(functools.partial(_store, out, slot, values))
+            pl.when(slot < count)(functools.partial(store_row, out, slot, values))
 
     table = jnp.concatenate([slots.ravel(), blanks])
     return _launch(body, "spread", len(table) // copies, count, x, table)
@@ -52,11 +52,13 @@ def collect(rows: jax.Array, slots: jax.Array) -> jax.Array:
 
         def term(slot: jax.Array) -> list[jax.Array]:
             # With no branch, all of a token's loads are under way together.
-            pieces = [one.astype(jnp.float32) for one in _load(rows, jnp.minimum(slot, count - 1))]
+            pieces = [
+                one.astype(jnp.float32) for one in load_row(rows, jnp.minimum(slot, count - 1))
+            ]
             return [lax.select(slot < count, one, jnp.zeros_like(one)) for one in pieces]
 
         terms = zip(*map(term, sources), strict=True)
-        _store(out, token, [functools.reduce(jnp.add, pieces) for pieces in terms])
+        store_row(out, token, [functools.reduce(jnp.add, pieces) for pieces in terms])
 
     return _launch(body, "collect", tokens, tokens, rows, slots.ravel())
 
@@ -76,7 +78,7 @@ def _pieces(width: int) -> list[Any]:
     return pieces
 
 
-def _load(ref: Any, row: jax.Array) -> list[jax.Array]:
+def load_row(ref: Any, row: jax.Array) -> list[jax.Array]:
     def load(piece: Any) -> jax.Array:
         layout = plgpu.Layout.WG_STRIDED((piece.size,), vec_size=piece.size // THREADS)
         return plgpu.load(ref.at[row, piece], layout=layout, optimized=False)
@@ -84,7 +86,7 @@ def _load(ref: Any, row: jax.Array) -> list[jax.Array]:
     return [load(piece) for piece in _pieces(ref.shape[1])]
 
 
-def _store(ref: Any, row: jax.Array, values: list[jax.Array]) -> None:
+def store_row(ref: Any, row: jax.Array, values: list[jax.Array]) -> None:
     for piece, value in zip(_pieces(ref.shape[1]), values, strict=True):
         mosaic.store(ref.at[row, piece], value)
 

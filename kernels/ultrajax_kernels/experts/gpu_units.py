@@ -16,8 +16,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ultrajax_kernels import mosaic
+from ultrajax_kernels.experts.gpu_float8 import Matrices, grouped_product
 from ultrajax_kernels.mlp.gpu import WITH_SLOPE
-from ultrajax_kernels.product import PIECE, TILE, Groups, Tile, tiled_product
+from ultrajax_kernels.product import PIECE, TILE, Groups, Tile
 from ultrajax_kernels.swiglu.gpu import fast_sigmoid, lean_activation, lean_gradients
 
 
@@ -40,7 +41,7 @@ class Form(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=0)
 def activate(
-    form: Form, x: jax.Array, inward: jax.Array, weights: jax.Array, groups: Groups
+    form: Form, x: jax.Array, inward: Matrices, weights: jax.Array, groups: Groups
 ) -> list[jax.Array]:
     """x @ inward (if lean, its gate alone), and the hidden units times weights[S], [S, F].
 
@@ -69,7 +70,7 @@ def activate(
 
     units = inward.shape[-1] // (1 + form.gated)
     widths = units if form.is_lean else inward.shape[-1], units
-    return tiled_product(
+    return grouped_product(
         x,
         inward,
         weights,
@@ -85,7 +86,7 @@ def activate(
 def differentiate(
     form: Form,
     dy: jax.Array,
-    down: jax.Array,
+    down: Matrices,
     weights: jax.Array,
     projected: jax.Array,
     hidden: jax.Array,
@@ -119,7 +120,7 @@ def differentiate(
         for top, total in sums.items():
             mosaic.store(outputs[1].at[tile.column, pl.ds(tile.rows.start + top, PIECE)], total)
 
-    dprojected, sums = tiled_product(
+    dprojected, sums = grouped_product(
         dy,
         down,
         [projected, hidden] if form.is_lean else [projected],

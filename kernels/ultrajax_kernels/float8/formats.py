@@ -30,6 +30,10 @@ class Scaled(NamedTuple):
     values: jax.Array  # [..., M, K]
     scale: jax.Array  # float32: a scalar, [M] for the rows of tokens, or [E] for stacked matrices
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
     def transposed(self) -> "Scaled":
         """Of a weight, whose rows share their scale."""
         return Scaled(self.values.mT, self.scale)
@@ -42,7 +46,7 @@ def scale_for(largest: jax.Array, dtype: Any) -> jax.Array:
     bits = lax.bitcast_convert_type(largest.astype(jnp.float32), jnp.int32)
     exponent = jnp.maximum(-((limit - bits) >> _MANTISSA_BITS), _LEAST_EXPONENT)
     power = lax.bitcast_convert_type((exponent + _BIAS) << _MANTISSA_BITS, jnp.float32)
-    return jnp.where(jnp.isfinite(largest), power, jnp.nan)
+    return jnp.where(largest < jnp.inf, power, jnp.nan)
 
 
 def bfloat16_values(x: jax.Array) -> jax.Array:
@@ -80,7 +84,8 @@ def joined_matrices(
 ) -> Scaled:
     """`join(*matrices)` under one scale.
 
-    They go by way of bfloat16, so it makes no difference which type they come in.
+    They go by way of bfloat16, so it makes no difference which type they come in. One that was
+    just cast to bfloat16 must be widened again, or XLA would skip that cast.
     """
     matrices = lax.stop_gradient(list(matrices))
     largest = functools.reduce(jnp.maximum, (jnp.abs(one).max((-2, -1)) for one in matrices))

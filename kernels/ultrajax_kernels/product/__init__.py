@@ -72,8 +72,9 @@ def tiled_product(
     if spans is not None:
         depth //= len(spans)
     piece = 2 * PIECE // left.dtype.itemsize
+    long_epilogue = prepare is not None or piece > PIECE  # float8's loads its scales
     wide = not buffers and columns % (2 * TILE) == 0
-    wide = wide and form.is_wide(depth * PIECE // piece, prepare is not None)
+    wide = wide and form.is_wide(depth * PIECE // piece, long_epilogue)
     row_tiles = left.shape[0 if spans is None else 1] // TILE
     plan = Plan(
         row_tiles=row_tiles,
