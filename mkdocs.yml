@@ -34,6 +34,7 @@ nav:
       - Align and distil: tasks.md
       - Scale out: scaling.md
       - Fit a large model: memory.md
+      - Train in float8: float8.md
       - Reach a loss sooner: recipe.md
       - Choose hardware: planning.md
       - Sweep and compare: sweeps.md

@@ -134,7 +134,7 @@ def test_every_family_is_within_float8s_rounding_of_bfloat16(model, all_is_wide)
     "split",
     [
         layout(parts=4) | {"training.recompute": "full"},
-        layout(2, parts=2),
+        layout(2, parts=2) | {"training.recompute": "selective"},
         layout(2, fsdp=True),
         layout(stages=2),
     ],
