@@ -63,7 +63,7 @@ def _texts(roots: Sequence[Path]) -> list[str]:
 
 
 def _tokenized(texts: Sequence[str], vocab_size: int) -> np.ndarray:
-    keys = RustBpeConfig(mergeable_vocab_size=vocab_size - 1)
+    keys = RustBpeConfig.model_validate({"mergeable_vocab_size": vocab_size - 1})
     merges = fit_merges(iter(texts[-FITTED_FILES:]), keys.mergeable_vocab_size, keys.pattern)
     tokenizer = RustBpeTokenizer.from_definition(merges, keys)
     parts, missing = [], TRAIN_TOKENS + 2 * VALIDATION_TOKENS

@@ -117,7 +117,7 @@ def _shown(name: str, seed: int, point: Point) -> Point:
 
 
 def compare_precisions(options: argparse.Namespace) -> bool:
-    keys = {"bfloat16": {}} | {name: VARIANTS[name] for name in options.variants}
+    keys: dict[str, Any] = {"bfloat16": {}} | {name: VARIANTS[name] for name in options.variants}
     trials = {name: Trial(BASELINE, SMALL | own) for name, own in keys.items()}
     corpus = prepare(list(trials.values()), options.sources)
     losses = {

@@ -18,7 +18,9 @@ def get_config() -> ConfigDict:
     config.training = {"max_iters": 800}
     config.optimizer = {
         "name": "muon_hybrid_exp",
-        "learning_rate": 3e-3,
+        "learning_rate": 6e-3,
+        "beta1": 0.8,
+        "beta2": 0.99,
         "cautious_decay": True,
         "lr_schedule": {"type": "wsd", "warmup_steps": 20, "decay_fraction": 0.6},
         "muon": {"enabled": True, "momentum": 0.9, "polar_express": True, "variance_decay": 0.95},
