@@ -69,7 +69,7 @@ class Optimizer:
         return params | optax.tree.cast(matrices, jnp.bfloat16)
 
     def init(self, params: Params) -> Moments:
-        moments = {"backbone": self.factors.init()}
+        moments: Moments = {"backbone": self.factors.init()}
         if self.custom:
             return moments | {"custom": self.custom.init(widened(self.trained(params)))}
         like = optax.tree.cast(self.trained(params), self.config.state_dtype)
