@@ -35,7 +35,8 @@ def read_weights(
     if theirs:
         fate = "are trained further" if continues else "are added into the weights"
         logger.info("The adapters of %s %s.", checkpoint.run, fate)
-    params, as_stored = {}, []
+    params: Params = {}
+    as_stored: list[str] = []
     for name in names:
         merges = bool(theirs and name in theirs.targets and not continues)
         if ours and continues and name in ours.targets:
@@ -103,7 +104,7 @@ def _converted(blueprint: Blueprint, name: str, layers: Iterable[Any], shapes: S
         jax.device_get(lora.quantised(name, layer) if lora and quantises else {name: layer})
         for layer in layers
     ]
-    params = {}
+    params: Params = {}
     for part in pieces[0]:
         like, unpadded = shapes[part], blueprint.weights[part].stored_shape
         values = np.stack([piece[part].astype(like.dtype) for piece in pieces]).reshape(unpadded)

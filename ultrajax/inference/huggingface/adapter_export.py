@@ -46,7 +46,7 @@ def write_adapter(
     most_joined = max(len(stacks.keys() & tensor.parts.keys()) for tensor in tensors.values())
     rank = most_joined * lora.config.rank
     inner = "model.language_model." if base_type in WRAPPED else "model."
-    arrays, modules = {}, {}
+    arrays, modules = {}, dict[str, None]()
     for name, tensor in tensors.items():
         module = re.sub(r"^model\.", inner, name.removesuffix(".weight"))
         modules[re.sub(r"\\\.\d+(?=\\\.)", r"\\.\\d+", re.escape(module))] = None
