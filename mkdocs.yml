@@ -67,4 +67,5 @@ nav:
       - Attention: kernels/attention.md
       - Mamba-1's scan: kernels/selective_scan.md
       - Mamba-2 and -3: kernels/ssd.md
+      - Gated DeltaNet: kernels/gated_delta.md
       - Dragon: kernels/dragon.md

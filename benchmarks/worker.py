@@ -95,6 +95,7 @@ def _load_peer(function: str) -> Callable[..., Measurement]:
     inductor: Any = importlib.import_module("torch._inductor.compile_fx")
     # A rehearsal shares the card, so the kernels that win its timings must not be remembered.
     inductor.config.autotune_local_cache = False
+    os.environ["FLA_CACHE_RESULTS"] = "0"  # the same for flash-linear-attention
     return pkgutil.resolve_name(function)
 
 

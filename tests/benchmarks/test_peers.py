@@ -1,7 +1,10 @@
 import pytest
 
 from benchmarks.case import Peer, find_cases
+from benchmarks.cases.gated_delta import QWEN35, THEIR_QWEN35
 from benchmarks.worker import Worker
+from ultrajax import load_config
+from ultrajax.models.blueprint import Blueprint
 
 pytestmark = pytest.mark.transformers  # the CI job of this marker is the one that has PyTorch
 
@@ -15,12 +18,16 @@ SIZES = {
     | dict(vocab_size=64, hidden_size=32, num_attention_heads=2, intermediate_size=64),
     "lora": dict(rows=2, length=8, rank=2, layers=1, vocab_size=64, hidden_size=32)
     | dict(num_attention_heads=2, intermediate_size=64),
+    "qwen35": dict(layers=4, hidden_size=16, intermediate_size=16, num_attention_heads=4)
+    | dict(vocab_size=64, rows=1, length=8, linear_num_key_heads=1, linear_num_value_heads=1),
     "transformer": dict(layers=2, width=32, heads=2, kv_heads=1, head_size=16, hidden=64)
     | dict(vocab_size=64, rows=2, length=16, attention="CUDNN"),
 }
 
 
-@pytest.mark.parametrize("peer", SIZES)
+@pytest.mark.parametrize(
+    "peer", [pytest.param(peer, marks=[pytest.mark.slow] * (peer == "qwen35")) for peer in SIZES]
+)
 def test_a_peer_runs_in_its_worker(peer, monkeypatch):
     pytest.importorskip("trl" if peer == "grpo" else "torch")
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling for a CPU takes a minute
@@ -65,3 +72,27 @@ def test_the_peers_experts_equal_a_loop_over_them():
         *(torch.autograd.grad(y.square().sum(), wanted) for y in sides), strict=True
     ):
         assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+@pytest.mark.slow
+def test_both_sides_of_qwen35_have_the_same_number_of_parameters():
+    torch = pytest.importorskip("torch")
+    from benchmarks.peers.qwen35 import Qwen35
+
+    sizes = {key: size for key, size in THEIR_QWEN35.items() if key not in ("rows", "length")}
+    with torch.device("meta"):
+        theirs = Qwen35(**sizes)
+    ours = load_config("gated_delta", overrides=QWEN35).model
+    count = sum(weight.numel() for weight in theirs.parameters())
+    assert count == Blueprint(ours, ours.vocab_size).parameter_count
+
+
+@pytest.mark.slow
+def test_the_peers_convolution_equals_pytorchs():
+    torch = pytest.importorskip("torch")
+    from benchmarks.peers.qwen35 import shifted_convolution
+
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 6, 9), torch.randn(6, 4)
+    expected = torch.conv1d(x, weight[:, None], padding=3, groups=6)[..., :9]
+    torch.testing.assert_close(shifted_convolution(x, weight), expected * expected.sigmoid())

@@ -10,8 +10,15 @@ import pytest
 from benchmarks.accuracy.gated_delta import random_inputs
 from benchmarks.accuracy.ssd import document_starts
 from tests.kernels.float64 import assert_matches_float64, differentiated
-from tests.kernels.support import relative_error
-from ultrajax_kernels import gated_delta
+from tests.kernels.scan_support import V5E, running
+from tests.kernels.support import (
+    H100,
+    interpreting_gpu,
+    needs_pallas,
+    relative_error,
+    with_gradients,
+)
+from ultrajax_kernels import backends, gated_delta
 
 slow = pytest.mark.slow
 
@@ -44,6 +51,72 @@ def assert_right(backend, inputs, tolerance, **options):
 def test_values_and_gradients_with_a_state_and_documents(backend):
     inputs = random_inputs((2, 150, 4, 5, 2, 6), jnp.float32)
     assert_right(backend, inputs, 1e-5, starts=document_starts(2, 150))
+
+
+@slow
+@needs_pallas
+@pytest.mark.parametrize(
+    ("card", "sizes", "normalize"),
+    [("h100", (1, 200, 2, 40, 1, 50), True), ("l4", (1, 130, 1, 128, 1, 128), False)],
+    ids=["padded, with shared keys", "one stage at a time"],
+)
+def test_gpu_kernels_interpreted(card, sizes, normalize):
+    inputs = random_inputs(sizes, jnp.bfloat16, options=normalize)
+    inputs["beta"][:, ::9] = 0  # its gradient is found by a division
+    starts = np.isin(np.arange(sizes[1]), (5, 128, 129))[None] if normalize else None
+    with interpreting_gpu(card):
+        assert_right("pallas", inputs, 1e-2, starts=starts, normalize=normalize)
+
+
+@slow
+@needs_pallas
+def test_gpu_kernels_lose_less_than_xla_on_keys_that_are_nearly_equal():
+    """Terms cancel then, so any form in bfloat16 is off by about 1e-2."""
+    inputs = random_inputs((1, 128, 1, 64, 1, 64), jnp.bfloat16, options=False, likeness=4)
+    true, _ = definition(jax.tree.map(lambda x: x.astype(float), inputs), normalize=False)
+    with interpreting_gpu():
+        ours, plain = (
+            relative_error(jax.jit(functools.partial(gated_delta, backend=name))(**inputs)[0], true)
+            for name in ("pallas", "xla")
+        )
+    assert ours < plain < 1.5e-2
+
+
+@slow
+@needs_pallas
+def test_tpu_kernel_interpreted():
+    inputs = random_inputs((2, 150, 4, 16, 2, 6), jnp.float32)
+    with running("tpu"):
+        assert_right("pallas", inputs, 2e-5, starts=document_starts(2, 150))
+
+
+@slow
+@needs_pallas
+@pytest.mark.parametrize(("target", "platform"), [(H100, "cuda"), (V5E, "tpu")])
+def test_kernels_lower(target, platform):
+    passes = with_gradients(lambda x: gated_delta(**x, normalize=True, backend="pallas"))
+    with backends.target(*target):
+        traced = jax.jit(passes).trace(random_inputs((1, 256, 4, 128, 2, 128), jnp.bfloat16))
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert ("mosaic_gpu" if platform == "cuda" else "tpu_custom_call") in text
+
+
+@needs_pallas
+@pytest.mark.parametrize(
+    ("target", "tokens", "size", "dtype"),
+    [
+        (H100, 1, 128, jnp.bfloat16),
+        (H100, 64, 256, jnp.bfloat16),
+        (H100, 64, 128, jnp.float16),
+        (("gpu", "Tesla T4", "7.5"), 64, 128, jnp.bfloat16),
+        (V5E, 128, 128, jnp.bfloat16),
+    ],
+)
+def test_where_auto_takes_xla(target, tokens, size, dtype):
+    inputs = random_inputs((1, tokens, 1, 64, 1, size), dtype)
+    with backends.target(*target), backends.record_choices() as choices:
+        jax.eval_shape(lambda x: gated_delta(**x), inputs)
+    assert choices == {"gated_delta": "xla"}
 
 
 @slow

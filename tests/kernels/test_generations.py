@@ -36,6 +36,7 @@ FAMILIES = {
     "mamba2": ["mamba2"],
     "mamba3": ["mamba3"],
     "hybrid": ["hybrid", {"model": {"attention_layers": [1]}}],
+    "gated_delta": ["gated_delta", {"model": {"layers": [{"mixer": "gated_delta"}, {}]}}],
     "bdh25m": ["bdh25m"],
 }
 QUICK = {("t4", "mamba1"), ("l4", "hybrid")}  # the least shared memory of each form

@@ -1,5 +1,6 @@
 """The kernels of Mamba-2 and -3 compiled for real devices; benchmarks/accuracy/ runs them."""
 
+import functools
 from unittest import mock
 
 import jax
@@ -63,14 +64,19 @@ def test_compiles_for_tpu(sizes, chip):
     """The kernels alone: XLA takes thirty times as long over the small arrays around them."""
     from ultrajax_kernels.ssd import tpu
 
-    with backends.target(*V5E), mock.patch.object(tpu, "_tiled", wraps=tpu._tiled) as kernels:
+    with (
+        backends.target(*V5E),
+        mock.patch.object(tpu, "scan_chunks", wraps=tpu.scan_chunks) as scan,
+    ):
         jax.eval_shape(in_form(recurrence, "pallas"), abstract_inputs(sizes))
 
     def run(*tiles):
-        outputs, pull_back = jax.vjp(tpu._tiled, *tiles)
+        outputs, pull_back = jax.vjp(
+            functools.partial(tpu.scan_chunks, *scan.call_args.args[:2]), *tiles
+        )
         return pull_back(outputs)
 
-    compiled = support.compile_for_tpu(run, *kernels.call_args.args, chip=chip)
+    compiled = support.compile_for_tpu(run, *scan.call_args.args[2:], chip=chip)
     assert compiled.as_text().count('"tpu_custom_call"') == 2
 
 

@@ -52,4 +52,6 @@ def gated_delta(
 
 
 def _order(call: Call) -> tuple[str, ...]:
-    return ("xla",)
+    # The GPU's kernels would pad a decoding step to a chunk. The TPU's are not known to be faster.
+    use_kernel = backends.current_target().platform == "gpu" and call.v.shape[1] >= 64
+    return ("pallas", "xla") if use_kernel else ("xla",)
