@@ -14,11 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import ultrajax
-from ultrajax.inference.huggingface import import_model
 from ultrajax.runs.metrics import read_metrics
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NAMES = ("Ann", "Bob", "Tom", "Sam", "Joe", "Max")
 SEEDS = (1, 2, 3)
 
 Result = tuple[bool, dict[str, Any]]
@@ -61,23 +59,20 @@ def dpo(folder: Path) -> Result:
 
 
 def grpo(folder: Path) -> Result:
-    """A chat model is to give the right one of two ages, within six tokens."""
-    records = []
-    people, years = itertools.permutations(NAMES, 2), itertools.permutations(range(1, 10), 2)
-    for names, ages, asked in itertools.product(people, years, range(2)):
-        facts = " ".join(f"{name} is {age}." for name, age in zip(names, ages, strict=True))
-        question = f"{facts} How old is {names[asked]}?"
-        records.append({"system": "Be brief.", "prompt": question, "answer": ages[asked]})
-    if not (folder / "base").exists():
-        import_model(CHAT_MODEL, folder / "base")
+    """A chat model is to answer "372 starts with" by "3", in one token."""
+    system = {"role": "system", "content": ""}  # or the template writes a long one
+    records = [
+        {"prompt": [system, {"role": "user", "content": f"{n} starts with"}], "answer": n // 100}
+        for n in range(100, 1000)
+    ]
     keys = {
         "dataset.val_samples": 48,
-        "training.init_checkpoint_path": str(folder / "base"),
-        "training.task": {"max_completion_tokens": 6, "group_size": 6, "kl": 0.0},
-        "training.block_size": 38,
+        "training.init_checkpoint_path": CHAT_MODEL,
+        "training.task": {"max_completion_tokens": 1, "group_size": 6, "kl": 0.0},
+        "training.block_size": 20,
         "training.rows_per_step": 24,
-        "training.max_iters": 30,
-        "optimizer.learning_rate": 2e-5,
+        "training.max_iters": 10,
+        "optimizer.learning_rate": 1e-5,
         "optimizer.lr_schedule": {"warmup_steps": 2, "decay_fraction": 0.4},
     }
     after = validated(folder / "grpo", "grpo", keys, records)["val_reward"]
