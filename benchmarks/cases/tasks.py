@@ -39,7 +39,7 @@ def prepare(
     training = {
         "task": task | {"max_completion_tokens": completion_tokens},
         "block_size": prompt_tokens + completion_tokens,
-        "rows_per_step": prompts * group_size,
+        "batch_size": prompts * group_size,
         "max_iters": 1000,
     }
     config = ultrajax.load_config(
@@ -102,6 +102,7 @@ def prepare(
 def grpo_case(name: str, shape: dict[str, int], **model: Any) -> Case:
     """With other `model` keys on both sides."""
     arguments = shape | llama_sizes(model)
+    arguments["num_hidden_layers"] = arguments.pop("layers")  # TRL compiles nothing: no rehearsal
     peer = Peer("TRL", function="benchmarks.peers.grpo:measure", arguments=arguments)
     return Case(name, functools.partial(prepare, model, **shape), peer)
 

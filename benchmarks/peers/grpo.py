@@ -29,15 +29,11 @@ def measure(
     group_size: int,
     prompt_tokens: int,
     completion_tokens: int,
-    layers: int,
     steps: int = 3,
-    cache: str | None = None,
     **sizes: Any,
 ) -> Measurement:
-    """The median of `steps` steps after the first. A "static" `cache` compiles the generation."""
-    config = LlamaConfig(
-        num_hidden_layers=layers, tie_word_embeddings=True, eos_token_id=0, pad_token_id=0, **sizes
-    )
+    """The median of `steps` steps after the first. `sizes` are those of a `LlamaConfig`."""
+    config = LlamaConfig(tie_word_embeddings=True, eos_token_id=0, pad_token_id=0, **sizes)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     words = Tokenizer(
@@ -59,7 +55,6 @@ def measure(
             gradient_accumulation_steps=2,  # to fit; all completions are still drawn at once
             num_generations=group_size,
             max_completion_length=completion_tokens,
-            cache_implementation=cache,
             max_steps=steps + 1,
             gradient_checkpointing=False,
             bf16=device == "cuda",

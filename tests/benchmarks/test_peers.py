@@ -14,8 +14,9 @@ SIZES = {
     | dict(num_attention_heads=2, intermediate_size=64),
     "experts": dict(layers=2, width=32, heads=2, kv_heads=1, head_size=16, hidden=64)
     | dict(vocab_size=64, rows=2, length=16, experts=4, top_k=2),
-    "grpo": dict(prompts=2, group_size=2, prompt_tokens=4, completion_tokens=3, layers=1)
-    | dict(vocab_size=64, hidden_size=32, num_attention_heads=2, intermediate_size=64),
+    "grpo": dict(prompts=2, group_size=2, prompt_tokens=4, completion_tokens=3)
+    | dict(vocab_size=64, hidden_size=32, num_attention_heads=2, intermediate_size=64)
+    | dict(num_hidden_layers=1),
     "lora": dict(rows=2, length=8, rank=2, layers=1, vocab_size=64, hidden_size=32)
     | dict(num_attention_heads=2, intermediate_size=64),
     "qwen35": dict(layers=4, hidden_size=16, intermediate_size=16, num_attention_heads=4)

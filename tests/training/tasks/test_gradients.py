@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from tests.models.families import DRAGON, HYBRID, MAMBA1
+from tests.models.families import BALANCED, DELTA, DRAGON, HYBRID, MAMBA1
 from tests.support import FLOAT32, TRANSFORMER, assert_trees_close, forward
 from tests.training.tasks.cases import (
     GRPO,
@@ -141,14 +141,24 @@ def test_four_devices_give_the_gradients_of_one(tmp_path, teacher, kind):
         assert_trees_close(gradients(keys), expected, 1e-4)
 
 
+SAMPLED = {
+    "transformer": TRANSFORMER | {"logit_cap": 1.0},
+    "mamba": MAMBA1,
+    "hybrid": HYBRID,
+    "dragon": DRAGON,
+    "delta": DELTA,
+    "experts": BALANCED,
+    "lora": TRANSFORMER | {"lora": {"rank": 2}},
+    "qlora": TRANSFORMER | {"lora": {"rank": 2, "base_bits": 4}},
+}
+
+
 @slow
-@pytest.mark.parametrize(
-    "model",
-    [TRANSFORMER | {"logit_cap": 1.0}, MAMBA1, HYBRID, DRAGON],
-    ids=lambda m: m["architecture"],
-)
-def test_the_sampler_and_the_learner_agree(tmp_path, model):
-    program, data = opened(config_of(tmp_path, GRPO | {"temperature": 0.7}, model=model))
+@pytest.mark.parametrize("name", SAMPLED)
+def test_the_sampler_and_the_learner_agree(tmp_path, teacher, name):
+    keys = {"training.init_checkpoint_path": teacher} if "lora" in name else {}
+    config = config_of(tmp_path, GRPO | {"temperature": 0.7}, keys, model=SAMPLED[name])
+    program, data = opened(config)
     state, task, stops = moved(program), program.task, data.tokenizer.stop_ids
     groups = task.sampler.groups(state.params, first_batch(program, data), stops, state.seed, 0)
     rows = rows_of(groups, 32)

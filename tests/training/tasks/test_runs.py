@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from tests.data.small_tokenizers import byte_level
+from tests.launch.scripts import LAUNCH
 from tests.models.families import DRAGON, MAMBA1
-from tests.support import TRANSFORMER, assert_same_run, logged, saved_arrays
+from tests.support import TRANSFORMER, assert_same_run, assert_trees_close, logged, saved_arrays
 from tests.training.runs import by_name
 from tests.training.tasks.cases import GRPO, config_of
 from ultrajax import InputError, load_run, train
@@ -79,6 +80,25 @@ def test_a_killed_run_continues_bit_for_bit(tmp_path, kind):
     assert "Resuming from step 3" in (resumed / "training.log").read_text()
     assert_same_run(resumed, train(run_in(tmp_path, "unbroken", task, keys)).run_dir)
     assert load_run(resumed).generate("a", max_tokens=2).startswith("a")
+
+
+@slow
+@pytest.mark.parametrize("kind", ["dpo", "grpo", "distill"])
+def test_three_processes_with_sharded_weights_end_as_one_device(tmp_path, kind):
+    """Three do not divide the model's width, nor the step's four prompts."""
+    task = {"dpo": {"type": "dpo"}, "grpo": GRPO | {"kl": 0.1, "group_size": 3}}.get(kind)
+    task = task or {"type": "distill", "teacher": teacher_in(tmp_path)}
+    keys = {"training.rows_per_step": 12, "training.max_iters": 2, "optimizer.eps": 1e-3}
+    one = train(run_in(tmp_path, "one", task, keys)).run_dir
+    keys |= {"parallel.data.size": 3, "parallel.fsdp.enabled": True}
+    config = tmp_path / "three.json"
+    config.write_text(json.dumps(run_in(tmp_path, "three", task, keys).to_dict()))
+    launch = [sys.executable, LAUNCH / "local.py", "--processes=3", "--", f"--config={config}"]
+    subprocess.run(launch, cwd=LAUNCH.parent, check=True, timeout=900)
+
+    three = tmp_path / "three"
+    assert logged(three, "val_loss") == pytest.approx(logged(one, "val_loss"), rel=1e-4)
+    assert_trees_close(saved_arrays(three), saved_arrays(one), 1e-4)
 
 
 @slow
