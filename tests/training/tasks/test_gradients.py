@@ -141,6 +141,10 @@ def test_four_devices_give_the_gradients_of_one(tmp_path, teacher, kind):
         assert_trees_close(gradients(keys), expected, 1e-4)
 
 
+def starting_from(run):
+    return {"training.init_checkpoint_path": run, "training.launch_mode": "init_from_checkpoint"}
+
+
 SAMPLED = {
     "transformer": TRANSFORMER | {"logit_cap": 1.0},
     "mamba": MAMBA1,
@@ -156,7 +160,7 @@ SAMPLED = {
 @slow
 @pytest.mark.parametrize("name", SAMPLED)
 def test_the_sampler_and_the_learner_agree(tmp_path, teacher, name):
-    keys = {"training.init_checkpoint_path": teacher} if "lora" in name else {}
+    keys = starting_from(teacher) if "lora" in name else {}
     config = config_of(tmp_path, GRPO | {"temperature": 0.7}, keys, model=SAMPLED[name])
     program, data = opened(config)
     state, task, stops = moved(program), program.task, data.tokenizer.stop_ids
@@ -173,11 +177,7 @@ def test_the_sampler_and_the_learner_agree(tmp_path, teacher, name):
 
 @slow
 def test_under_lora_the_reference_is_the_base_and_has_no_copy(tmp_path, teacher):
-    keys = {
-        "model.lora.rank": 2,
-        "training.init_checkpoint_path": teacher,
-        "training.launch_mode": "init_from_checkpoint",
-    }
+    keys = {"model.lora.rank": 2} | starting_from(teacher)
     model = TRANSFORMER | {"n_embd": 8, "n_layer": 1}
     program, data = opened(config_of(tmp_path, GRPO | {"kl": 0.1}, keys, model=model))
     state = moved(program)

@@ -21,6 +21,7 @@ from ultrajax.engine.score import Scorer
 from ultrajax.models.base import LanguageModel
 from ultrajax.models.context import Aux, Mode
 from ultrajax.models.weights import Params
+from ultrajax.parallel.padding import trimmed
 from ultrajax.parallel.process_group import ProcessGroup
 from ultrajax.training.state import TrainState
 from ultrajax.training.tasks.base import Place, Step, Task, TaskBatch, Tokens
@@ -93,7 +94,8 @@ class Distill(Task):
     def completed(self, state: TrainState, inputs: Taught, parts: int) -> tuple[TaskBatch, Aux]:
         batch, teacher = inputs
         # Of the shared weights only the head is read, so only that is ever gathered.
-        return TaskBatch(*batch, self._scorer.features(teacher, batch, parts), teacher), {}
+        shared = jax.tree.map(trimmed, teacher, self.teacher.blueprint.shapes())
+        return TaskBatch(*batch, self._scorer.features(teacher, batch, parts), shared), {}
 
     def loss(
         self, model: LanguageModel, features: jax.Array, piece: Tokens, step: Step, mode: Mode
