@@ -20,7 +20,7 @@ def check(name: str, op: Any, exact: Any, inputs: Any) -> Check:
     return accuracy_check(name, either, inputs, tolerance=TOLERANCE, times_xla=TIMES_XLA)
 
 
-def layer_inputs(tokens: int, *shapes: tuple[int, int]) -> list[np.ndarray]:
+def layer_inputs(tokens: int, *shapes: tuple[int, ...]) -> list[np.ndarray]:
     sizes = np.exp2(np.arange(tokens) % 4 - 2)[:, None]  # so that the tokens' scales differ
     weights = [normal(seed, *shape) / shape[0] ** 0.5 for seed, shape in enumerate(shapes, 1)]
     return [(normal(0, tokens, shapes[0][0]) * sizes).astype(jnp.bfloat16), *weights]

@@ -16,7 +16,7 @@ _MOST = 127
 
 
 def linear(x: jax.Array, matrices: Sequence[jax.Array]) -> jax.Array:
-    """x[..., D] times matrices [D, F] that stand side by side, in x's dtype."""
+    """x[..., D] times matrices [D, F] that stand side by side, all rounded to bfloat16."""
     return _linear(*vary_like((x, jnp.concatenate([one.astype(x.dtype) for one in matrices], 1))))
 
 
@@ -42,16 +42,14 @@ def _linear(x: jax.Array, matrix: jax.Array) -> jax.Array:
 
 def _forward(x: jax.Array, matrix: jax.Array) -> tuple[jax.Array, tuple[jax.Array, Scaled]]:
     weight = rounded_matrix(matrix)
-    return (_product(bfloat16_values(x), weight.values) * weight.scale[0]).astype(x.dtype), (
-        x,
-        weight,
-    )
+    y = _product(bfloat16_values(x), weight.values) * weight.scale[0]
+    return bfloat16_values(y).astype(x.dtype), (x, weight)
 
 
 def _backward(saved: tuple[jax.Array, Scaled], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, weight = saved
     dx = _product(bfloat16_values(dy) * weight.scale[0], weight.values.T)
-    return dx.astype(x.dtype), jnp.einsum("...d,...f->df", x, dy)
+    return bfloat16_values(dx).astype(x.dtype), jnp.einsum("...d,...f->df", x, dy)
 
 
 _linear.defvjp(_forward, _backward)

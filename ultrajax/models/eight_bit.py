@@ -81,6 +81,7 @@ def marked(model: Any, declared: Iterable[Weight], backend: str) -> Any:
             value = dataclasses.replace(value, send=_gathered)
         return EightBit(value, backend=backend)
 
+    structure: Any
     params, structure = jax.tree.flatten(model, lambda node: isinstance(node, nnx.Param))
     return structure.unflatten(mark(*pair) for pair in zip(params, declared, strict=True))
 

@@ -268,7 +268,7 @@ def experts(
             return kernels.decode_experts(x, choices, shares, gate, up, down, layer, **options)
         gate, up, down = (None if matrix is None else _read(matrix) for matrix in matrices)
         assert up is not None and down is not None
-        more = {"visits_per_pass": room, "float8": eight_bit.is_among(*matrices)}
+        more: dict[str, Any] = {"visits_per_pass": room, "float8": eight_bit.is_among(*matrices)}
         return kernels.experts(x, choices, shares, gate, up, down, **more, **options)
 
     y = across_devices(own, x, choices, shares, local_shape(present[0])[0], mode)

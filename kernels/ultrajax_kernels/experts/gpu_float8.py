@@ -33,7 +33,7 @@ def grouped_product(
     **options: Any,
 ) -> Any:
     """`tiled_product`. If the matrices come in float8, it rounds `left` to match."""
-    product = functools.partial(tiled_product, groups=groups, **options)
+    product: Callable[..., Any] = functools.partial(tiled_product, groups=groups, **options)
     if not isinstance(right, Scaled):
         return product(
             left, right, *operands, transposed=transposed, finish=finish, prepare=prepare

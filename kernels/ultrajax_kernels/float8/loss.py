@@ -50,7 +50,11 @@ def _forward(form: ModuleType, call: Call) -> tuple[jax.Array, Any]:
     return (call.weights * losses).sum(), (call, gradients)
 
 
-loss_share.defvjp(_forward, lambda _, saved, scale: (chunked.cotangents(*saved, scale),))
+def _backward(form: ModuleType, saved: tuple[Call, chunked.Gradients], scale: jax.Array) -> Any:
+    return (chunked.cotangents(*saved, scale),)
+
+
+loss_share.defvjp(_forward, _backward)
 
 
 def _softmax(form: ModuleType, chunk: Call, head: Scaled) -> tuple[Any, ...]:
