@@ -167,9 +167,9 @@ def _in_one_kernel(
     settings: Settings, saved: Saved, dout: jax.Array, cos_sin: jax.Array | None
 ) -> list[jax.Array]:
     mean = (saved.out.astype(jnp.float32) * dout).sum(-1).swapaxes(1, 2) / settings.boost
-    sums = jax.new_ref(jnp.zeros(dout.shape, jnp.float32))
+    sums = mosaic.in_place(jnp.zeros(dout.shape, jnp.float32))
     dk, dv = _key_gradients(settings, saved, dout, mean, cos_sin, None, sums)
-    dq = jax.ref.freeze(sums) * (settings.scale * settings.boost)
+    dq = mosaic.frozen(sums) * (settings.scale * settings.boost)
     if cos_sin is not None:
         dq = rotate(dq, cos_sin[:, :, None], back=True)
     return [dq.astype(dout.dtype), dk, dv]
