@@ -146,7 +146,7 @@ def test_the_notebook_trains_on_c4_and_samples(run):
     run(f"{sanity} {SMALL}")
     run(f"{c4} {SMALL}")
     assert sorted(map(str, trained_runs())) == ["drive/MyDrive/ultrajax-runs/c4", "sanity"]
-    assert re.match(r"The best way to learn\s*\S", run(f"{sample} --max_tokens 4"))
+    assert re.match(r"(?s)The best way to learn.{5}", run(f"{sample} --max_tokens 4"))
 
 
 @pytest.mark.slow
