@@ -32,7 +32,7 @@ def check(
         return [a.astype(dtype) for a in (normal((tokens, width)), normal((tokens, 2)), *matrices)]
 
     def op(x: Any, weights: Any, *matrices: Any, backend: str) -> Any:
-        gate, up, down = matrices if gated else (None, *matrices)
+        gate, up, down = matrices[0] if gated else None, *matrices[-2:]
         return experts(
             x,
             jnp.asarray(choices),

@@ -66,7 +66,7 @@ class Block(nn.Module):
 class Transformer(nn.Module):
     """Each block is a compiled region, and so are the head and loss together."""
 
-    block_type = Block
+    block_type: Any = Block
 
     def __init__(
         self,

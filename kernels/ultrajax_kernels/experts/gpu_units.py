@@ -103,7 +103,7 @@ def differentiate(
         tile.load(own or pair(tile, saved[0], index))
 
     def finish(product: jax.Array, tile: Tile, saved: Any, weights: Any, *outputs: Any) -> None:
-        weight, sums = tile.per_row(weights), {}
+        weight, sums = tile.per_row(weights), dict[int, jax.Array]()
         for index in range(rounds):
             if index:
                 load(tile, saved, index)

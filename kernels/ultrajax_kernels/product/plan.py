@@ -124,7 +124,8 @@ class Block:
     schedule: Ref | None
 
     def turns(self) -> jax.Array:
-        tiles, workers = self.plan.tiles, self.plan.workers
+        tiles: int | jax.Array = self.plan.tiles
+        workers = self.plan.workers
         if self.groups is not None:
             tiles = self._used_rows() * self.plan.column_tiles
         turns = lax.div(tiles - lax.axis_index("worker") + workers - 1, workers)
