@@ -39,7 +39,7 @@ def random_inputs(
 
 
 def delta_check(*sizes: int, options: bool = True, likeness: float = 0.5, rate: float = 1) -> Check:
-    starts = document_starts(*sizes[:2]) if options else None
+    starts: Any = document_starts(*sizes[:2]) if options else None
     return accuracy_check(
         f"gated delta {sizes}{'' if options else ' bare'}, likeness {likeness}, rate {rate}",
         lambda x, backend: gated_delta(**x, normalize=options, starts=starts, backend=backend),

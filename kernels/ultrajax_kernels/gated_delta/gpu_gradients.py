@@ -60,9 +60,9 @@ def gradients(inputs: Arrays, scale: float, normalize: bool) -> Arrays:
         smem["pairs_ready"] = plgpu.Barrier(num_arrivals=len(SIDES))
         return [smem, fetched]
 
-    def kernel(*refs: Refs) -> None:
+    def kernel(inputs: Refs, outputs: Refs, smem: Refs, fetched: Refs) -> None:
         for side in SIDES:
-            work = functools.partial(_side, side, *refs, scale=scale, normalize=normalize)
+            work = functools.partial(_side, side, inputs, outputs, smem, fetched, scale, normalize)
             pl.when(lax.axis_index("side") == side)(work)
 
     return mosaic.kernel(

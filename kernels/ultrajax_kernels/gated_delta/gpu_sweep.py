@@ -6,6 +6,7 @@ one's left factor, and never passes through shared memory.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +53,8 @@ def sweep(inputs: Arrays, *, reverse: bool, keep_states: bool) -> Arrays:
         fetched = {name: tiles.matrices(stages, CHUNK, n) for name, n in columns.items()}
         fetched["scalars"] = plgpu.SMEM((stages, SCALARS, CHUNK), jnp.float32)
         leaving = {name: tiles.matrices(1, WIDTH, n) for name, n in (kept | {"out": WIDTH}).items()}
-        return [fetched, leaving, plgpu.Barrier(num_arrivals=len(fetched), num_barriers=stages)]
+        ready: Any = plgpu.Barrier(num_arrivals=len(fetched), num_barriers=stages)
+        return [fetched, leaving, ready]
 
     # With one stage two blocks fit on a multiprocessor, and each works while the other waits.
     is_crowded = rows * heads * width // WIDTH > backends.current_card().multiprocessors
@@ -68,7 +70,7 @@ def sweep(inputs: Arrays, *, reverse: bool, keep_states: bool) -> Arrays:
 
 
 def _kernel(
-    inputs: Refs, outputs: Refs, fetched: Refs, leaving: Refs, ready: Refs, *, reverse: bool
+    inputs: Refs, outputs: Refs, fetched: Refs, leaving: Refs, ready: Ref, *, reverse: bool
 ) -> None:
     row, head = lax.axis_index("row"), lax.axis_index("head")
     part = pl.ds(lax.axis_index("part") * WIDTH, WIDTH)
