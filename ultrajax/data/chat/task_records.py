@@ -56,6 +56,10 @@ class _TaskRecords:
     whole_records: ClassVar[bool] = True
 
     @property
+    def field_choices(self) -> FieldChoices:
+        raise NotImplementedError
+
+    @property
     def key(self) -> object:
         return [type(self).__name__, 1, self.chat, self.fields]
 
@@ -69,8 +73,8 @@ class _TaskRecords:
     def _piece(self, record: dict[str, Any]) -> Piece:
         raise NotImplementedError
 
-    def _require(self, choices: FieldChoices, record: dict[str, Any], what: str) -> None:
-        names = {plain_name(str(name)) for name in record}
+    def _require(self, record: dict[str, Any], what: str) -> None:
+        choices, names = self.field_choices, {plain_name(str(name)) for name in record}
         if not any(names >= {*map(plain_name, choice)} for choice in choices):
             wanted = " or ".join(" and ".join(map(repr, choice)) for choice in choices)
             found = ", ".join(repr(str(name)[:40]) for name in list(record)[:40]) or "none"
@@ -91,7 +95,7 @@ class Preferences(_TaskRecords):
         return [self.fields[-2:] if self.fields else _REPLY_FIELDS]
 
     def _piece(self, record: dict[str, Any]) -> Piece:
-        self._require(self.field_choices, record, "a preference record")
+        self._require(record, "a preference record")
         fields = RecordFields(record)
         chosen, rejected = map(fields.take, self.field_choices[0])
         if chosen is None or rejected is None or chosen == rejected:
@@ -120,7 +124,7 @@ class Prompts(_TaskRecords):
         return [self.fields[:1]] if self.fields else [[name] for name in _PROMPT_FIELDS]
 
     def _piece(self, record: dict[str, Any]) -> Piece:
-        self._require(self.field_choices, record, "a prompt")
+        self._require(record, "a prompt")
         fields = RecordFields(record)
         if (prompt := _prompt(fields, self.fields)) is None:
             return Piece("", "", 0)

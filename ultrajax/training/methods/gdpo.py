@@ -62,8 +62,8 @@ def advantages(
     epsilon = max(config.norm_epsilon, 1e-12)
 
     def normalised(reward: jax.Array) -> jax.Array:
-        in_group = {"axis": -1, "keepdims": True, "where": valid}
-        return (reward - reward.mean(**in_group)) / jnp.sqrt(reward.var(**in_group) + epsilon)
+        centred = reward - reward.mean(-1, keepdims=True, where=valid)
+        return centred / jnp.sqrt(reward.var(-1, keepdims=True, where=valid) + epsilon)
 
     hard, easy = (jnp.where(jnp.isnan(reward), 0, reward) for reward in (hard, easy))
     easy = normalised(jnp.where(hard >= _threshold(config, hard, valid), easy, 0))

@@ -2,8 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-
-import jax
+from typing import Any
 
 from ultrajax.config import Config
 from ultrajax.config.huggingface.reading import names_model
@@ -43,7 +42,7 @@ class Teacher:
         mode = student.mode
         self.forward = Forward.for_inference(partitioner, mode.dtype, mode.deterministic)
 
-    def shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+    def shapes(self) -> dict[str, Any]:
         return param_shapes(self.forward.partitioner, self.forward.mode.dtype)
 
     def load(self, tokenizer: Tokenizer, process_group: ProcessGroup) -> str:
