@@ -59,10 +59,14 @@ def assert_peft_agrees(folder, run, expected):
         pytest.param("gpt2", {}, marks=slow),
         pytest.param("phi3", {}, marks=slow),
         pytest.param("gemma3", {}, marks=slow),
+        pytest.param("qwen3_5", {}, marks=slow),
         pytest.param(
             "granite", {"target_modules": [*ATTENTION, "in_proj", "input_linear"]}, marks=slow
         ),
         pytest.param("qwen3_moe", {"target_modules": ATTENTION}, marks=slow),
+        pytest.param(
+            "deepseek_v3", {"target_modules": r".*self_attn\.\w+_proj(_with_mqa)?"}, marks=slow
+        ),
         pytest.param("mamba", {"target_modules": ["in_proj", "x_proj"]}, marks=slow),
         pytest.param("mamba2", {"target_modules": ["in_proj"]}, marks=slow),
     ],
