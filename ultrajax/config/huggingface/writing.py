@@ -59,7 +59,7 @@ def spelled_out(model: TransformerConfig) -> Table:
     `layers` has all that holds for each layer, with `experts` and its own `rope_scaling`. The
     model's window and rotary keys are those of the first layer that has any.
     """
-    keys = dict(_leaves(model.model_dump(mode="json", exclude={"rope_scaling"})))
+    keys: Table = dict(_leaves(model.model_dump(mode="json", exclude={"rope_scaling"})))
     keys["layers"] = layers = [_layer(model, index) for index in range(model.n_layer)]
     for key in ("sliding_window", "rope_theta", "rope_scaling"):
         keys[key] = next((layer[key] for layer in layers if layer[key]), None)

@@ -111,7 +111,8 @@ class WeightFiles:
 
     def in_bfloat16(self) -> set[str]:
         """Those of our weights whose tensors all have that type."""
-        every, others = set(), set()
+        every: set[str] = set()
+        others: set[str] = set()
         for name, tensor in self.tensors.items():
             every |= tensor.parts.keys()
             if self._types[self._stored[name]] != "BF16":
