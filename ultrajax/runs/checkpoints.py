@@ -248,7 +248,7 @@ def restore(
         for name, want in wanted.items()
         if want.size
     }
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for part in _parts(ref):
         if own := {name: arguments[name] for name in _own_shapes(part) if name in arguments}:
             item = {name: wanted[name] for name in own}
