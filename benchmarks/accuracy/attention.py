@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.checks import TOLERANCE, Check, Verdict, accuracy_check, normal, refusal_check
+from benchmarks.checks import Check, Verdict, accuracy_check, normal, refusal_check
 from ultrajax.runtime import compute_dtype
 from ultrajax_kernels import backends, cards
 from ultrajax_kernels.attention import attention, rotary_attention, self_attention
@@ -91,25 +91,6 @@ def isolation_check(backend: str) -> Check:
     return Check(f"isolation on {backend}", run)
 
 
-def shared_dq_check(queries: int, keys: int, width: int, window: int | None) -> Check:
-    """Its bits need not repeat, so it is held to the two kernels, which the other checks cover."""
-
-    def run() -> Verdict:
-        shapes = (queries, 4), (keys, 2), (keys, 2)
-        qkv = narrowed(*(normal(seed, 1, *shape, width) for seed, shape in enumerate(shapes)))
-
-        def gradients(deterministic: bool) -> list[np.ndarray]:
-            op = partial(attention, backend="pallas", window=window, deterministic=deterministic)
-            both = jax.jit(lambda *x: jax.vjp(op, *x)[1](x[0]))
-            return [np.asarray(one, np.float64) for one in both(*qkv)]
-
-        pairs = zip(gradients(False), gradients(True), strict=True)
-        error = np.max([np.linalg.norm(one - two) / np.linalg.norm(two) for one, two in pairs])
-        return Verdict(bool(error <= TOLERANCE), f"the gradients are off by {error:.1e}")
-
-    return Check(f"one backward kernel against two, {queries, keys, width, window}", run)
-
-
 def from_ampere(check: Check) -> Check:
     def run() -> Verdict:
         is_older = backends.current_card().compute_capability < cards.AMPERE
@@ -138,7 +119,5 @@ CHECKS = [
     from_ampere(joint_check((700, 8, 1, 256), 64, True, True, None, 0)),
     *map(isolation_check, ("pallas", "xla")),
     from_ampere(isolation_check("cudnn")),
-    shared_dq_check(4200, 4200, 128, None),
-    shared_dq_check(6000, 6100, 64, 4100),
     refusal_check("over 2^31 elements", attention, [_HUGE] * 3),
 ]

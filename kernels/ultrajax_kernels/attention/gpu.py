@@ -1,4 +1,4 @@
-"""Flash attention for NVIDIA GPUs, in Mosaic GPU."""
+"""Flash attention for NVIDIA GPUs, in Mosaic GPU. Its gradients are bit-reproducible."""
 
 import functools
 import math
@@ -14,12 +14,10 @@ from ultrajax_kernels.attention.gpu_jobs import Heads, Inputs
 from ultrajax_kernels.attention.gpu_kernels import Settings
 from ultrajax_kernels.attention.gpu_spans import key_spans, query_spans
 from ultrajax_kernels.attention.gpu_sweep import like, sweep
-from ultrajax_kernels.attention.rotary import rotate
 from ultrajax_kernels.padding import pad, round_up
 
 MULTIPLE = 128  # lengths are padded to a multiple of every block size
 WIDTH_MULTIPLE = 16  # and heads to one of the matrix units' depth
-SHARED_DQ_FROM = 4096  # keys to a query; with fewer, its passes over memory outweigh two products
 _SLACK = 1.15  # an idle share of the card that costs no more than adding up parts would
 
 
@@ -57,11 +55,8 @@ def attention(call: Call) -> jax.Array:
 
 def prepare(call: Call) -> tuple[Settings, Extras]:
     queries, keys = call.q.shape[1], call.k.shape[1]
-    is_long = call.q_segments is None and min(queries, call.window or queries) >= SHARED_DQ_FROM
-    may_share_dq = is_long and not call.deterministic and not backends.current_target().interpret
-    width = round_up(call.q.shape[-1], WIDTH_MULTIPLE)
     settings = Settings(
-        tiling=gpu_tiles.choose(width, call.dropout_rate > 0, may_share_dq),
+        tiling=gpu_tiles.choose(round_up(call.q.shape[-1], WIDTH_MULTIPLE), call.dropout_rate > 0),
         scale=call.scale,
         offset=keys - queries,
         window=call.window if call.window is not None and call.window < keys else None,
@@ -139,8 +134,6 @@ def _forward(settings: Settings, q: Heads, k: Heads, v: Heads, extras: Extras) -
 @functools.partial(jax.jit, static_argnums=0)
 def backward(settings: Settings, saved: Saved, dout: jax.Array) -> list[jax.Array]:
     """dq, dk and dv."""
-    if settings.tiling.shared_dq:
-        return _in_one_kernel(settings, saved, dout, None)
     dq, mean = _query_gradient(settings, saved, dout, like(saved.q), None)
     return [dq, *_key_gradients(settings, saved, dout, mean, None, None)]
 
@@ -150,8 +143,6 @@ def joint_backward(
     settings: Settings, saved: Saved, dout: jax.Array, cos_sin: jax.Array | None
 ) -> jax.Array:
     """dq, dk and dv in one array [B, T, H + 2G, h], the first two rotated back by `cos_sin`."""
-    if settings.tiling.shared_dq:
-        return jnp.concatenate(_in_one_kernel(settings, saved, dout, cos_sin), axis=2)
     heads, groups = saved.q.count, saved.k.count
     first_heads = Heads(like(saved.q, heads + 2 * groups).array, 0, heads)
     dq, mean = _query_gradient(settings, saved, dout, first_heads, cos_sin)
@@ -161,18 +152,6 @@ def joint_backward(
     joint = mosaic.in_place(dq)
     _key_gradients(settings, saved, dout, mean, cos_sin, joint)
     return mosaic.frozen(joint)
-
-
-def _in_one_kernel(
-    settings: Settings, saved: Saved, dout: jax.Array, cos_sin: jax.Array | None
-) -> list[jax.Array]:
-    mean = (saved.out.astype(jnp.float32) * dout).sum(-1).swapaxes(1, 2) / settings.boost
-    sums = mosaic.in_place(jnp.zeros(dout.shape, jnp.float32))
-    dk, dv = _key_gradients(settings, saved, dout, mean, cos_sin, None, sums)
-    dq = mosaic.frozen(sums) * (settings.scale * settings.boost)
-    if cos_sin is not None:
-        dq = rotate(dq, cos_sin[:, :, None], back=True)
-    return [dq.astype(dout.dtype), dk, dv]
 
 
 def _query_gradient(
@@ -197,7 +176,6 @@ def _key_gradients(
     mean: jax.Array,
     cos_sin: jax.Array | None,
     joint: Any,
-    dq: Any = None,
 ) -> list[jax.Array]:
     """Returns dk and dv, or writes them to the last heads of the reference `joint`."""
     q, k, v, extras, _, log_total = saved
@@ -215,7 +193,7 @@ def _key_gradients(
         own, table = ([k, v], cos_sin) if "dk" in wanted else ([k], None)
         results += sweep(
             functools.partial(gpu_kernels.key_gradients, settings, wanted),
-            Inputs(spans, own, streams, (), extras.first_head, table, dq),
+            Inputs(spans, own, streams, (), extras.first_head, table),
             list(map(output, wanted)),
             name="attention_d" + "".join(name[1] for name in wanted),
             tiles=settings.tiling.keys,

@@ -64,7 +64,6 @@ class Job:
     stop: jax.Array  # above start
     place: Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # step -> first column, its head
     mask: Callable[[jax.Array, jax.Array, float], jax.Array]  # (step, tile, fill outside the spans)
-    shared_dq: Any = None  # a `gpu_shared_dq.SharedDq`, if the job adds to dq
 
 
 class Inputs(NamedTuple):
@@ -76,7 +75,6 @@ class Inputs(NamedTuple):
     once: Sequence[Heads] = ()
     scalars: Any = None
     cos_sin: Any = None  # the first result is rotated back by it
-    dq: Any = None  # a reference to float32 sums, for `gpu_shared_dq`
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,8 +2,7 @@
 
 The backward pass is two kernels that each recompute the probabilities. That costs seven products
 where one kernel needs five, but nothing is added atomically, so the gradients are reproducible, and
-dq never passes through memory in float32. `gpu_shared_dq` is the one exception. Logits are in base
-2.
+dq never passes through memory in float32. Logits are in base 2 throughout.
 """
 
 import dataclasses
@@ -178,19 +177,10 @@ def key_gradients(settings: Settings, wanted: Sequence[str], job: Job) -> Sequen
             return {name: found[name].astype(k.dtype) for name in wanted}
 
         factors = _with_products(job, tiles, step, weights, (k, q), *((x, dout) for x in v))
-
-        def add() -> None:
-            for name, total in zip(wanted[::-1], sums[::-1], strict=True):
-                total.add(factors[name], q if name == "dk" else dout)
-
-        if job.shared_dq:
-            job.shared_dq.step(job, step, factors["dk"], add)
-        else:
-            add()
+        for name, total in zip(wanted[::-1], sums[::-1], strict=True):
+            total.add(factors[name], q if name == "dk" else dout)
 
     sums = _sums(job, tiles, add_block, *[k.shape] * len(wanted))
-    if job.shared_dq:
-        job.shared_dq.finish(job)
     scales = {"dk": settings.scale * settings.boost, "dv": settings.boost}
     return [total * scales[name] for name, total in zip(wanted, sums, strict=True)]
 

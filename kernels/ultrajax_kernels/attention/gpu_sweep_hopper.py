@@ -17,7 +17,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ultrajax_kernels import backends, mosaic
-from ultrajax_kernels.attention import gpu_shared_dq
 from ultrajax_kernels.attention.gpu_jobs import (
     Heads,
     Inputs,
@@ -117,18 +116,16 @@ def launch_options(plan: Plan, inputs: Inputs, outputs: Sequence[Any]) -> dict[s
         return [[plan.buffer(x, count, tiles.block) for x in arrays] for arrays in inputs.streams]
 
     angles = []
-    if inputs.cos_sin is not None and plan.width <= _NARROW and inputs.dq is None:
+    if inputs.cos_sin is not None and plan.width <= _NARROW:
         columns = math.gcd(32, rotated := inputs.cos_sin.shape[-1])
         transforms = mosaic.swizzled(columns, 4 * columns)
         angles = [plgpu.SMEM((groups, tiles.rows, rotated), jnp.float32, transforms=transforms)]
-    for_dq = {} if inputs.dq is None else gpu_shared_dq.buffers(plan, held[0].dtype)
-    stages = plan.stages((held, angles, staged, for_dq), slots)
-    for_dq |= {"ready": gpu_shared_dq.barriers()} if for_dq else {}
+    stages = plan.stages((held, angles, staged), slots)
     rings = [(x, _barriers(len(x), stages), _barriers(groups, stages)) for x in slots(stages)]
     arrived = _barriers(len(held) + len(angles), groups)
     own = {"held": held, "angles": angles, "arrived": arrived, "staged": staged}
     return {
-        "scratch_types": {"rings": rings, "for_dq": for_dq, **own},
+        "scratch_types": {"rings": rings, **own},
         "grid": (_Schedule(plan).grid,),
         "grid_names": ("block",),
         "num_threads": groups + 1,
@@ -137,13 +134,7 @@ def launch_options(plan: Plan, inputs: Inputs, outputs: Sequence[Any]) -> dict[s
 
 
 def run(
-    plan: Plan,
-    compute: Any,
-    inputs: Inputs,
-    outputs: Sequence[Any],
-    rings: Any,
-    for_dq: dict[str, Any],
-    **buffers: Any,
+    plan: Plan, compute: Any, inputs: Inputs, outputs: Sequence[Any], rings: Any, **buffers: Any
 ) -> None:
     rings = [_Ring(*ring) for ring in rings]
     group, groups = lax.axis_index("warpgroup"), plan.tiles.warpgroups
@@ -152,8 +143,7 @@ def run(
     def _() -> None:
         plgpu.set_max_registers(REGISTERS[groups][0], action="increase")
         mine = jax.tree.map(lambda ref: ref.at[group], buffers, is_leaf=lambda x: hasattr(x, "at"))
-        shared = {"keys": buffers["held"][0], **for_dq}
-        _work(plan, compute, inputs, outputs, rings, shared, **mine)
+        _work(plan, compute, inputs, outputs, rings, **mine)
 
     @pl.when(group == groups)
     def _() -> None:
@@ -194,7 +184,6 @@ def _work(
     inputs: Inputs,
     outputs: Sequence[Any],
     rings: Sequence[_Ring],
-    for_dq: dict[str, Any],
     held: Sequence[Any],
     angles: Sequence[Any],
     arrived: Any,
@@ -253,11 +242,6 @@ def _work(
         own = [load(x) if len(x.shape) == 1 else x for x in held[: len(inputs.own)]]
         once = [x[...] for x in held[len(inputs.own) :]] or list(map(load, rows_of(inputs.once)))
         job = make_job(own, once, rings)
-        if inputs.dq is not None:  # both warpgroups take every step
-            shared_dq = gpu_shared_dq.SharedDq(inputs.dq.at[batch], **for_dq)
-            job = dataclasses.replace(
-                job, start=first_step, stop=end_visit + shift, shared_dq=shared_dq
-            )
         pass_over(first_step, job.start)
         results = compute(job)
         if angles:

@@ -19,17 +19,14 @@ class Tiling(NamedTuple):
     queries: Tiles  # the kernel for dq
     keys: Tiles  # the kernel for dk and dv
     keys_apart: bool  # dk and dv together would fill the registers, so each has a kernel
-    shared_dq: bool = False  # the kernel for dk and dv adds up dq too
 
 
 def widest_head() -> int:
     return 256 if backends.current_card().compute_capability >= cards.AMPERE else 128
 
 
-def choose(width: int, has_dropout: bool, may_share_dq: bool) -> Tiling:
+def choose(width: int, has_dropout: bool) -> Tiling:
     tiles = (_for_hopper if instructions.is_hopper() else _for_mma)(width, has_dropout)
-    if may_share_dq and instructions.is_hopper() and width in (64, 128) and not has_dropout:
-        return Tiling(*tiles[:2], tiles[2]._replace(lean=True), keys_apart=False, shared_dq=True)
     return Tiling(*tiles, keys_apart=width > 128)
 
 
