@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import itertools
 import json
 import re
 import shlex
@@ -85,7 +86,7 @@ def shrunk(command, arguments, capsys):
     """Checks the config as it is written, then returns arguments that make it tiny."""
     if command == "plan":
         arguments = arguments[: arguments.index("--topology")]
-    checked = arguments[: arguments.index("--vary")] if command == "sweep" else arguments
+    checked = list(itertools.takewhile(lambda word: word not in ("--vary", "--suggest"), arguments))
     assert main(["check", *checked]) == 0, capsys.readouterr().err
     config = json.loads(capsys.readouterr().out)
     is_imported = config["dataset"]["tokenizer"]["type"] == "run"
@@ -110,7 +111,7 @@ def test_a_pages_commands_run(page, home, tmp_path, monkeypatch, capsys):
             r"(?:--run |init_checkpoint_path=|teacher=)(\S+)", " ".join(arguments)
         ):
             if not Path(run).exists():
-                shutil.copytree("trained", run)
+                shutil.copytree("trained" if run.startswith("runs/") else "hub", run)
         if command in ("train", "sweep", "plan"):
             arguments = shrunk(command, arguments, capsys)
         elif command == "import":

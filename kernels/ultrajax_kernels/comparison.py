@@ -69,8 +69,8 @@ def compare(
     for number, (sample, true) in enumerate(zip(every, expected, strict=True), start=1):
         try:
             compiled = _compile(results(sample, backend), sample.arguments)
-        except backends.UnsupportedBackend as error:
-            refusals.append(str(error))
+        except backends.UnsupportedBackend as refusal:
+            refusals.append(str(refusal))
             continue
         with running():
             runs = [jax.device_get(compiled(*sample.arguments)) for _ in range(_RUNS)]

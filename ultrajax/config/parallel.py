@@ -243,8 +243,8 @@ class ParallelConfig(Section):
         for key, length in row_lengths(training).items():
             if length % sizes.context:
                 yield f"parallel.context.size = {sizes.context} must divide {key} = {length}"
-        if sizes.context > 1 and (key := carrying_key(training)):
-            yield f"parallel.context.size = {sizes.context} does not go with {key}"
+        if sizes.context > 1 and (carrying := carrying_key(training)):
+            yield f"parallel.context.size = {sizes.context} does not go with {carrying}"
         moe, experts = getattr(model, "moe", None), f"parallel.expert.size = {sizes.expert}"
         if sizes.expert > 1 and not (moe and moe.enabled):
             yield f"{experts} needs model.moe.enabled = true"

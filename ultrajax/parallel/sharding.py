@@ -81,7 +81,7 @@ class Partitioner:
         self.tokens = P(self.row_axes, *self._in_use([CONTEXT_AXIS]))
         """Of [rows, length] arrays, under `Forward.splitting_rows`."""
         length = {"length": CONTEXT_AXIS} if self.context > 1 else {}
-        self.length_split: Mapping[str, str] = FrozenDict(length)
+        self.length_split: FrozenDict[str, str] = FrozenDict(length)
         self.specs = {name: self._spec(name, weight) for name, weight in blueprint.weights.items()}
 
     def without_pipeline(self, blueprint: Blueprint | None = None) -> "Partitioner":

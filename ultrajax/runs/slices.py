@@ -59,7 +59,7 @@ def stored_arrays(
 ) -> Iterator[Mapping[str, Any]]:
     """`names` gives each array's name in the checkpoint. `np.asarray` of a slice reads it."""
     with contextlib.ExitStack() as folders:
-        places = {}
+        places: dict[str, Any] = {}
         for part in filter(None, (checkpoint, checkpoint.frozen)):
             folder = folders.enter_context(readable(part.path))
             entries = read_manifest(part.path).arrays
@@ -88,7 +88,7 @@ class _StoredArrays(Mapping[str, Any]):
             return np.zeros(entry["shape"], entry["dtype"])
         store = key_value_store(folder, stored)
         array = tensorstore.open({"driver": "zarr", "kvstore": store}, read=True).result()
-        chunk = array.chunk_layout.read_chunk.shape or ()
+        chunk: Any = array.chunk_layout.read_chunk.shape or ()
         limit = math.prod(chunk) * array.dtype.numpy_dtype.itemsize * 3 // 2  # room for one
         spec = {
             "driver": "zarr",
@@ -128,7 +128,7 @@ class SliceWriter:
             self._arrays[name] = self._created(name, chunk)
         for rows in parts:
             target, given = self._arrays[name][index][rows], values[rows]
-            block = np.zeros(target.shape, like.dtype)
+            block: Any = np.zeros(target.shape, like.dtype)
             block[*map(slice, given.shape), ...] = given
             try:
                 target.write(block).result()
