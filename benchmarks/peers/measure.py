@@ -18,7 +18,7 @@ def measure_step(
 ) -> Measurement:
     """A step of `model(inputs, targets) -> loss`: bfloat16 autocast, clipping, fused AdamW.
 
-    `attention` is the kernel that PyTorch tries first: CUDNN, FLASH or EFFICIENT.
+    `attention` is PyTorch's kernel: CUDNN, FLASH or EFFICIENT.
     """
     torch.set_float32_matmul_precision("high")  # TF32
     # The compiler's cache does not know the order, and would serve a block with another kernel.
@@ -27,7 +27,9 @@ def measure_step(
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     inputs = torch.randint(vocab_size, (rows, length), device=device)
     targets = inputs.roll(-1, dims=1)
-    attention_order = [getattr(SDPBackend, f"{attention}_ATTENTION"), SDPBackend.FLASH_ATTENTION]
+    attention_order = [getattr(SDPBackend, f"{attention}_ATTENTION")]
+    if attention == "CUDNN" or device == "cpu":  # for the calls that it does not take
+        attention_order.append(SDPBackend.FLASH_ATTENTION)
 
     def step() -> None:
         with (
