@@ -33,6 +33,12 @@ class Piece(NamedTuple):
     fault: str | None = None  # why a malformed record, which has no content, cannot be read
     task_record: Any = None  # a preference pair or a prompt, which stands in place of the content
     second_start: int | None = None  # with ids: where another document begins in them
+    group: str | None = None  # pieces that have the same are held out together
+
+    @property
+    def hashed(self) -> str | np.ndarray:
+        """What decides whether it is held out."""
+        return self.group or self.content
 
     @property
     def completes_document(self) -> bool:

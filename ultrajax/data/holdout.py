@@ -108,7 +108,7 @@ def _hashes(
             yield hash_of(file.content_key)
             continue
         with closing(source.pieces([file])) as pieces:
-            yield from (hash_of(piece.content) for piece in pieces if piece.completes_document)
+            yield from (hash_of(piece.hashed) for piece in pieces if piece.completes_document)
 
 
 def _hasher(seed: int) -> Callable[[str | np.ndarray], int]:
@@ -127,7 +127,7 @@ def _marked(file: SourceFile, seed: int, threshold: int) -> SourceFile:
         hash_of = _hasher(seed)
         with closing(file.pieces(skip)) as own:
             for piece in own:
-                content = file.content_key if file.is_continuous else piece.content
+                content = file.content_key if file.is_continuous else piece.hashed
                 is_held_out = len(content) and hash_of(content) >= threshold
                 yield piece._replace(held_out=True) if is_held_out else piece
 

@@ -129,6 +129,22 @@ def test_each_record_is_whole_on_one_side_of_the_split(config, task, records, sp
         assert {*trained.starts.sum(1), *held_out.starts.sum(1)} == {2}
 
 
+@pytest.mark.parametrize("form", ["chat", "plain", "whole texts"])
+def test_the_pairs_of_a_prompt_are_held_out_together(config, form):
+    prompts = [(letter, worse) for letter in "ABCDEFGH" for worse in "xyz"]
+    records = [{"prompt": letter, "chosen": "w", "rejected": worse} for letter, worse in prompts]
+    if form == "whole texts":
+        records = [{"chosen": letter + "w", "rejected": letter + x} for letter, x in prompts]
+    data = open_data(config(DPO, records, chat=form == "chat", train_split_ratio=0.75))
+    batches = data.batches(24)
+    sides = next(batches)[0], next(data.validation(6))
+    batches.close()
+    trained, held_out = (
+        {*data.tokenizer.spell(side.inputs[side.inputs > 0])} & {*"ABCDEFGH"} for side in sides
+    )
+    assert (len(trained), len(held_out)) == (6, 2) and trained.isdisjoint(held_out)
+
+
 @pytest.mark.parametrize(
     ("record", "text", "fields"),
     [

@@ -61,7 +61,7 @@ class _TaskRecords:
 
     @property
     def key(self) -> object:
-        return [type(self).__name__, 1, self.chat, self.fields]
+        return [type(self).__name__, 2, self.chat, self.fields]
 
     def __call__(self, record: Record) -> Piece:
         try:
@@ -104,7 +104,8 @@ class Preferences(_TaskRecords):
         if not self.chat:
             prompt = None if prompt is None else self._plain(prompt)
             first, second = ((prompt or "") + self._plain(side) for side in (chosen, rejected))
-            return Piece(f"{first}\n{second}", "", 0, task_record=Pair(first, second, prompt))
+            pair = Pair(first, second, prompt)
+            return Piece(f"{first}\n{second}", "", 0, task_record=pair, group=prompt or first)
         asked, sides = _divided(prompt, chosen, rejected)
         asked, tools = with_context(fields, asked)
         asked = [message | {"weight": 0} for message in asked]
@@ -113,7 +114,8 @@ class Preferences(_TaskRecords):
                 "the chosen and the rejected side must each end in a reply of its own."
             )
         text = vocabulary_text([*asked, *sides[0], *sides[1]], tools)
-        return Piece(text, "", 0, tools=tools, task_record=Pair(asked + sides[0], asked + sides[1]))
+        pair, group = Pair(asked + sides[0], asked + sides[1]), vocabulary_text(asked, tools)
+        return Piece(text, "", 0, tools=tools, task_record=pair, group=group)
 
 
 class Prompts(_TaskRecords):
