@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from ultrajax import runtime
-from ultrajax.models import eight_bit
 from ultrajax.models.base import LanguageModel, Output
 from ultrajax.models.context import Carry, Context, Mode
+from ultrajax.models.linear import with_eight_bits
 from ultrajax.models.split_rows import placed_in_row
 from ultrajax.models.weights import Params
 from ultrajax.parallel.sharding import Partitioner
@@ -82,7 +82,7 @@ class Forward:
             return model
         blueprint = self.partitioner.blueprint
         backend = "auto" if blueprint.config.fused_kernels else "xla"
-        return eight_bit.marked(model, blueprint.declared.values(), backend)
+        return with_eight_bits(model, blueprint.declared.values(), backend)
 
     def context(
         self,

@@ -5,7 +5,7 @@ That follows from a matrix's whole shape and the device, never from the batch or
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -70,20 +70,11 @@ def pays(weight: Weight) -> bool:
     return has_them and min(weight.shape[-2:]) >= LEAST_EXPERT_SIDE
 
 
-def marked(model: Any, declared: Iterable[Weight], backend: str) -> Any:
-    """The bound model, in which each projection that `pays` is an `EightBit`."""
-
-    def mark(param: nnx.Param, weight: Weight) -> nnx.Param:
-        if not pays(weight):
-            return param
-        value = param.get_value()
-        if isinstance(value, Shard):
-            value = dataclasses.replace(value, send=_gathered)
-        return EightBit(value, backend=backend)
-
-    structure: Any
-    params, structure = jax.tree.flatten(model, lambda node: isinstance(node, nnx.Param))
-    return structure.unflatten(mark(*pair) for pair in zip(params, declared, strict=True))
+def marked(value: Any, backend: str) -> EightBit:
+    """A bound projection's stored value, to be multiplied in eight bits."""
+    if isinstance(value, Shard):
+        value = dataclasses.replace(value, send=_gathered)
+    return EightBit(value, backend=backend)
 
 
 def is_among(*matrices: nnx.Param | None) -> bool:

@@ -10,7 +10,7 @@ import abc
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -26,7 +26,7 @@ from ultrajax.models.context import Mode
 from ultrajax.models.expert_exchange import across_devices
 from ultrajax.models.initializers import Initializer, constant, uniform
 from ultrajax.models.ordered_rows import ordered_rows, table_rows
-from ultrajax.models.weights import Projection, weight
+from ultrajax.models.weights import Projection, Weight, weight
 from ultrajax_kernels import float8
 from ultrajax_kernels.attention import rotary_attention as fused_attention
 from ultrajax_kernels.attention import self_attention
@@ -83,6 +83,17 @@ def layer_in_stack(stacked: Tree, layer: int, backend: str) -> Tree:
         return jax.tree.map(lambda leaf: leaf[layer], node)
 
     return jax.tree.map(select, stacked, is_leaf=lambda node: isinstance(node, Projection))
+
+
+def with_eight_bits(model: Tree, declared: Iterable[Weight], backend: str) -> Tree:
+    """The bound model, in which each projection that `eight_bit.pays` for is an `EightBit`."""
+    structure: Any
+    params, structure = jax.tree.flatten(model, lambda node: isinstance(node, nnx.Param))
+    marked: Tree = structure.unflatten(
+        eight_bit.marked(param.get_value(), backend) if eight_bit.pays(one) else param
+        for param, one in zip(params, declared, strict=True)
+    )
+    return marked
 
 
 def _in_stacks(*matrices: nnx.Param) -> list[_InStack]:
