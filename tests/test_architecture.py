@@ -15,7 +15,6 @@ SOURCES = {
     for package in (ROOT / "ultrajax", ROOT / "kernels" / "ultrajax_kernels")
     for path in package.rglob("*.py")
 }
-SEE_MATRICES = ("base", "eight_bit", "linear")  # the first two only hand them to the last
 
 
 def imported(source):
@@ -40,7 +39,7 @@ def test_no_imports_go_in_a_circle():
         (r"jax\._src|from jax import _src", []),
         (r"primitive\.name", []),
         (r"jax\.shard_map\(", ["ultrajax.parallel.sharding"]),
-        (r"\.get_value\(|\.head\(\)", [f"ultrajax.models.{name}" for name in SEE_MATRICES]),
+        (r"\.get_value\(|\.head\(\)", ["ultrajax.models.base", "ultrajax.models.linear"]),
     ],
 )
 def test_what_has_one_place_or_none(pattern, allowed):
