@@ -1,6 +1,7 @@
 """Reward functions: those that ship, the arguments of users' own, and their failures."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -31,6 +32,21 @@ def scores(rewards, groups, **keys):
         ("numeric", 0.5, ["1/2", r"\frac{1}{2}", ".5", "5e-1"], ["0.51", "so.5", "1/0"]),
         ("numeric", 1 / 3, ["2/6"], ["0.33", "9" * 5000, "1e999"]),
         ("numeric", 10**20, [f"{10**20}"], [f"{10**20 + 1}"]),
+        (
+            "numeric",
+            42,
+            ["#### Step 1\nSo it is 42.", "\\boxed{42}\n#### Check 2\nYes.", "#### 42\nin 3 steps"],
+            ["#### Step 42\nSo it is 7.", "#### 7\nnot 42", "42 #### 7 apples\n"],
+        ),
+        ("numeric", 1234, [r"\boxed{1{,}234}", r"1,\!234", r"1\,234"], [r"\boxed{5{,}234}"]),
+        ("numeric", r"\frac{-1}{2}", ["-0.5", r"-\frac12"], ["2", r"\frac{-3}{2}"]),
+        (
+            "exact_match",
+            r"\frac{\sqrt{3}}{2}",
+            [r"So \boxed{\frac{\sqrt{3}}{2}}.", r"<answer>\boxed{\frac{\sqrt{3}}{2}}</answer>"],
+            [r"\boxed{\frac{\sqrt{3}}{2}", r"\boxed{\frac{\sqrt{3}}{2}} or } \boxed{1}"],
+        ),
+        ("exact_match", r"\{1", [r"\boxed{\{1} {a}"], [r"\boxed{1}"]),
         ("numeric", 0, ["0", "1,2,0"], ["none", "1,000"]),
         (
             "format",
@@ -96,6 +112,18 @@ def test_a_failure_costs_only_its_own_completion():
         "completion 'nan'."
     )
     assert "returned inf" in faults[3] and "Every reward returned None" in faults[4]
+
+
+def test_a_completion_that_exits_when_a_reward_runs_it_does_not_end_the_run():
+    def run(completions):
+        return [float(text) if text.isdigit() else sys.exit(0) for text in completions]
+
+    async def run_later(completions):
+        return run(completions)
+
+    for reward in (run, run_later):
+        values, faults, _ = scores([reward], [({}, ["exit()", "2"])])
+        assert values == [[None], [2]] and "SystemExit" in faults[0]
 
 
 @pytest.mark.parametrize(

@@ -2,19 +2,19 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
 from ultrajax.config.tasks import GrpoConfig
 from ultrajax.errors import InputError
 
-# The answer's own place, if a text marks one: <answer> tags, \boxed{} or GSM8K's "####".
-_MARKED = re.compile(
-    r"<answer>((?:(?!<answer>).)*?)</answer>|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|####([^\n]*)",
-    re.DOTALL,
-)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+# GSM8K's "####" also begins a heading in Markdown, which has words, and more lines after it.
+_AFTER_HASHES = re.compile(r"(?<!#)#{4,}+([ \t]*+[-$\d.,/]++[ \t\r]*+$|.*+\Z)", re.MULTILINE)
+_BRACE = re.compile(r"\\boxed\s*\{|\\.|[{}]")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))")
+_LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-\$?)?"  # a hyphen after a word or number is no sign
     r"(?:\d+/0*[1-9]\d*|(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
@@ -39,13 +39,25 @@ def text_of(completion: Any) -> str:
 
 def final_answer(text: str) -> str:
     """The last marked answer, or else all that follows any reasoning."""
-    text = text.rpartition("</think>")[2]
-    marked = [match[match.lastindex or 0] for match in _MARKED.finditer(text)]
-    return (marked[-1] if marked else text).strip()
+    text = text.rpartition("</think>")[2].strip()
+    spans = [match.span(1) for mark in (_TAGGED, _AFTER_HASHES) for match in mark.finditer(text)]
+    start, end = max([*spans, *_boxes(text)], default=(0, len(text)))
+    return text[start:end].strip()
+
+
+def _boxes(text: str) -> Iterator[tuple[int, int]]:
+    """The span inside each of LaTeX's boxes, where braces nest to any depth."""
+    opened = []
+    for brace in _BRACE.finditer(text):
+        if brace[0].endswith("{") and brace[0] != r"\{":
+            opened.append(brace)
+        elif brace[0] == "}" and opened and (first := opened.pop())[0] != "{":
+            yield first.end(), brace.start()
 
 
 def last_number(text: str) -> Fraction | None:
-    text = _LATEX_FRACTION.sub(r"\1/\2", final_answer(text)).replace("\N{MINUS SIGN}", "-")
+    text = final_answer(text).replace("\N{MINUS SIGN}", "-")
+    text = _LATEX_FRACTION.sub(r"\1\2/\3\4", _LATEX_THOUSANDS.sub(",", text))
     found = _NUMBER.findall(text)
     if not found or len(found[-1]) > _LONGEST_NUMBER:
         return None

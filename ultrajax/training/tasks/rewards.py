@@ -12,7 +12,7 @@ import itertools
 import math
 import threading
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 from ultrajax import registry
@@ -99,7 +99,7 @@ def _outcomes(
             fault = f"returned {len(found)} values for {len(completions)} completions"
             return [fault] * len(completions)
         return [*map(_checked, found)]
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A reward may run a completion that calls exit().
         if len(completions) == 1:
             return [f"raised {type(error).__name__}: {str(error).rstrip('.')}"]
     groups = [[*same] for _, same in itertools.groupby(completions, lambda one: id(one.prompt))]
@@ -130,8 +130,15 @@ def _called(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         arguments = {name: value for name, value in arguments.items() if name in parameters}
     result = function(**arguments)
     if inspect.iscoroutine(result):
-        return asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+        return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()).result()
     return result
+
+
+async def _awaited(result: Awaitable[Any]) -> Any:
+    try:
+        return await result
+    except SystemExit as error:  # It would end the loop, and leave its caller waiting.
+        raise RuntimeError(repr(error)) from error
 
 
 @functools.cache
