@@ -41,8 +41,8 @@ def evaluated_batches(
         parts = {name: [stored] for name, (_, stored) in opened.validated.items()}
     if not parts:
         raise InputError(
-            "dataset: nothing of it is held out. Score all of it with --whole, or give another"
-            " dataset or --text FILE."
+            "dataset: nothing of it is held out. Score all of it with --split all, or give"
+            " another dataset or --text FILE."
         )
     return opened.tokenizer, {name: batches(own) for name, own in parts.items()}
 

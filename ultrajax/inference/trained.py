@@ -15,6 +15,7 @@ from ultrajax import runtime
 from ultrajax.config import Config
 from ultrajax.config.generation import GenerationConfig, SlidingContext
 from ultrajax.config.loading import revised
+from ultrajax.config.tasks import RECORD_TASKS
 from ultrajax.data.evaluated import evaluated_batches
 from ultrajax.data.rows import consecutive_batches
 from ultrajax.data.tokenizers import Tokenizer, load_tokenizer
@@ -154,6 +155,13 @@ class TrainedModel:
             raise InputError(
                 "An imported run has no dataset of its own. Give eval --text FILE, or a dataset"
                 " with --config."
+            )
+        task = self.config.training.task.type
+        # Read as text, its records would be held out otherwise than in training.
+        if task in RECORD_TASKS and config.dataset == laid_over(self.config, (), ()).dataset:
+            raise InputError(
+                f"This run's dataset holds records for {task}, not text to score: its val_ figures"
+                " are in its log. Give eval --text FILE, or another dataset with --config."
             )
         own = config.dataset.tokenizer == self.config.dataset.tokenizer
         rows = math.ceil(BATCH_TOKENS / config.training.block_size)

@@ -14,7 +14,7 @@ from tests.launch.scripts import LAUNCH
 from tests.models.families import DRAGON, MAMBA1
 from tests.support import TRANSFORMER, assert_same_run, assert_trees_close, logged, saved_arrays
 from tests.training.runs import by_name
-from tests.training.tasks.cases import GRPO, config_of
+from tests.training.tasks.cases import GRPO, TEXTS, config_of, written
 from ultrajax import InputError, load_run, train
 from ultrajax.errors import UltrajaxError
 from ultrajax.inference.huggingface import export_model
@@ -108,6 +108,11 @@ def test_dpo_begins_at_its_reference_whatever_the_dropout(tmp_path):
     assert logged(run, "loss")[1] == pytest.approx(math.log(2), abs=1e-6)
     assert logged(run, "margin")[6] > 0
     assert 3 * logged(run, "val_accuracy")[6] in (0, 1, 2, 3)  # padding rows are no pairs
+
+    model, text = load_run(run), {"type": "custom", "path": written(tmp_path, TEXTS)}
+    with pytest.raises(InputError, match="holds records for dpo, not text"):
+        model.evaluate_dataset()
+    assert model.evaluate_dataset({"dataset": text}, whole=True).tokens
 
 
 def never(completions):
