@@ -151,6 +151,11 @@ def test_the_pairs_of_a_prompt_are_held_out_together(config, form):
         ({"prompt": said("P", "A", "Q"), "n": 1}, "u:P<e>a:A<e>u:Q<e>a:", {}),
         ({"question": "Q", "system": "S", "input": "x"}, "s:S<e>u:Q<e>a:", {"prompt": "Q"}),
         ({"messages": said("Q", "A")}, "u:Q<e>a:", {"prompt": said("Q"), "answer": "A"}),
+        (
+            {"messages": said("Q", "A"), "answer": None},
+            "u:Q<e>a:",
+            {"prompt": said("Q"), "answer": "A"},
+        ),
     ],
 )
 def test_a_prompt_is_whole_and_keeps_its_record(config, record, text, fields):

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ultrajax.data.chat.format import ChatFormat
-from ultrajax.data.chat.messages import as_text, parsed, replies
+from ultrajax.data.chat.messages import as_text, is_blank, parsed, replies
 from ultrajax.data.chat.records import (
     MORE_OF_A_PROMPT,
     RecordFields,
@@ -135,7 +135,8 @@ class Prompts(_TaskRecords):
             return Piece(text, "", 0, task_record=Question(text, {**record, "prompt": text}))
         messages, tools = with_context(fields, _messages("user", prompt))
         if messages[-1]["role"] == "assistant":
-            record = {"answer": messages.pop()["content"], **record}
+            reply = messages.pop()["content"]
+            record = record | {"answer": reply} if is_blank(record.get("answer")) else record
         if not messages or messages[-1]["role"] == "assistant":
             raise InputError("the prompt must end with a message for the assistant to answer.")
         shown = messages if lists_messages(parsed(prompt)) else as_text(prompt)
