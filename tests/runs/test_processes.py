@@ -19,6 +19,7 @@ from tests.runs.helpers import checkpoint_names
 from tests.support import assert_trees_close, logged, saved_arrays, tiny_config
 from ultrajax import load_config
 from ultrajax.data import open_data
+from ultrajax.inference.huggingface import export_model
 from ultrajax.parallel.processes import SILENCE_SECONDS
 from ultrajax.runs.launch import find_checkpoint
 
@@ -141,6 +142,20 @@ def test_a_run_outlives_a_preemption_and_a_death_on_two_four_and_one(config, alo
 
     finished([0], config, run, 1)
     assert_like(run, alone)
+
+
+@pytest.mark.slow
+def test_each_host_imports_a_model_into_its_own_cache(config, alone, tmp_path):
+    def host(rank):
+        return {"environment": {"XDG_CACHE_HOME": str(tmp_path / f"host-{rank}")}}
+
+    export_model(alone, tmp_path / "model")
+    keys = {"training.init_checkpoint_path": str(tmp_path / "model"), "training.stop_at_step": 1}
+    keys["dataset.cache_dir"] = str(tmp_path / "tokens")
+    outputs = finished([2, 2], config, tmp_path / "run", 2, FSDP | keys, own=host)
+    for rank, output in enumerate(outputs):
+        assert f"Imported into {tmp_path}/host-{rank}/" in output
+        assert "another tokenizer" in output  # which is found in the imported run
 
 
 @pytest.mark.slow

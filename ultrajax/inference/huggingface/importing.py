@@ -4,16 +4,19 @@ import hashlib
 import json
 import logging
 import os
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from etils import epath
 
 from ultrajax.config.huggingface.reading import names_model, settings_of
 from ultrajax.config.loading import revised
 from ultrajax.data.tokenizers import Tokenizer
-from ultrajax.errors import failure
+from ultrajax.errors import InputError, UltrajaxError, failure
 from ultrajax.files import locked, new_folder
 from ultrajax.inference.huggingface.adapter_import import Adapter
 from ultrajax.inference.huggingface.layouts import Imported, layout_for_import
@@ -94,10 +97,19 @@ def as_run(source: str) -> str:
         run.parent.mkdir(parents=True, exist_ok=True)
         with locked(f"{run}.lock", wait=True):
             if not run.exists():
-                import_model(source, run)
+                (_import_apart if jax.distributed.is_initialized() else import_model)(source, run)
     except OSError as error:
         raise failure(f"Cannot write {run}: {error}. XDG_CACHE_HOME moves it.", error) from error
     return str(run)
+
+
+def _import_apart(source: str, run: Path) -> None:
+    """In a child: among a run's processes, Orbax saves only when all do, and into one folder."""
+    arguments = ["-m", "ultrajax.main", "import", f"--source={source}", f"--output_dir={run}"]
+    on_the_host = os.environ | {"JAX_PLATFORMS": "cpu"}
+    if status := subprocess.call([sys.executable, *arguments], env=on_the_host):
+        kind = InputError if status == InputError.exit_status else UltrajaxError
+        raise kind(f"The import of {source} ended with status {status}; its messages are above.")
 
 
 def _origin(files: ModelFiles) -> str:
