@@ -149,6 +149,16 @@ def test_a_run_resumes_exactly_and_can_change_its_types(tmp_path, keys):
 
 
 @pytest.mark.slow
+def test_a_resume_adds_a_float32_average_of_bfloat16_weights(tmp_path):
+    ultrajax.train(config_in(tmp_path, "run", LEAN | {"training.stop_at_step": 1}))
+    keys = LEAN | {"training.stop_at_step": 2, "training.ema_decay": 0.5}
+    arrays = saved_arrays(ultrajax.train(config_in(tmp_path, "run", keys)).run_dir)
+    average = arrays["methods/ema/params/embedding"]
+    assert average.dtype == np.float32
+    np.testing.assert_allclose(average, float32(arrays["params/embedding"]), rtol=2**-7)
+
+
+@pytest.mark.slow
 def test_a_users_rule_keeps_float32_state_beside_bfloat16_weights(tmp_path):
     config = config_in(tmp_path, "run", {"optimizer.master_weights": False})
     arrays = saved_arrays(ultrajax.train(config, optimizer=optax.adam).run_dir)

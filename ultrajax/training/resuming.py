@@ -157,7 +157,7 @@ def restored(checkpoint: CheckpointRef, like: TrainState) -> TrainState:
     for name in (name for name in average if name not in arrays):  # It begins at this step.
         weight = name.removeprefix(AVERAGE)
         if weight in arrays:
-            arrays[name] = jnp.copy(arrays[weight])
+            arrays[name] = jnp.array(arrays[weight], wanted[name].dtype)
         else:
             new.append(name)
     for name in new:
