@@ -16,7 +16,7 @@ from tests.support import (
     text_layer,
     tiny_config,
 )
-from ultrajax import load_run, train
+from ultrajax import InputError, load_run, train
 from ultrajax.main import main
 from ultrajax.runs.launch import find_checkpoint
 
@@ -94,6 +94,14 @@ def test_adapters_on_four_bit_weights_train_sample_and_export_on_three_devices(t
         assert main(["export", f"--run={folder}", f"--output_dir={folder}-hub"]) == 0
     exports = (load_file(tmp_path / f"{name}-hub/model.safetensors") for name in ("three", "one"))
     assert_trees_close(*exports, 1e-4)
+
+
+@pytest.mark.slow
+def test_initial_weights_of_a_near_size_do_not_pass_for_padded_ones(tmp_path):
+    keys = {"model.intermediate_size": 23, "training.stop_at_step": 1}
+    base = run(tmp_path, "base", layout() | keys).run_dir
+    with pytest.raises(InputError, match=r"has shape \(2, 16, 23\), not \(2, 16, 24\)"):
+        run(tmp_path, "split", layout(1, 2) | {"training.init_checkpoint_path": str(base)})
 
 
 def test_validation_of_any_number_of_rows_is_that_of_one_device():

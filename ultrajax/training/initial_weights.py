@@ -58,6 +58,9 @@ def read_weights(
             indices = np.ndindex(weight.shape[: bool(weight.layers)])
             layers = (np.asarray(values[index]) for index in indices)
             params |= _converted(blueprint, name, layers, shapes)
+    # `shapes` would let a near size pass for the padding of a shard.
+    unpadded = blueprint.shapes()
+    require_shapes(checkpoint, {f"params/{name}": unpadded[name] for name in as_stored})
     arrays = restore(checkpoint, {f"params/{name}": shapes[name] for name in as_stored})
     return params | {name: arrays[f"params/{name}"] for name in as_stored}
 
