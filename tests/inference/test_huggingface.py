@@ -32,6 +32,7 @@ from ultrajax.inference.huggingface.layouts import layout_for_export, layout_for
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.runs import arrays, slices
 from ultrajax.runs.checkpoints import Checkpoints
+from ultrajax.runs.layout import read_config
 
 GPT2 = TRANSFORMER | {"norm": "layer", "position": "learned", "bias": True, "activation": "gelu"}
 MAMBA = {"architecture": "mamba", "n_layer": 2, "n_embd": 16, "norm_eps": 1e-5}
@@ -356,6 +357,10 @@ def test_a_hub_id_or_a_folder_is_tuned_from_in_one_command(model_dir, tmp_path, 
     asked.clear()
     assert train(config("a/b")).step == 2
     assert as_run("a/b") and "model.safetensors" not in asked
+
+    with monkeypatch.context() as patch:  # It has gone, as a folder `a/b` may.
+        patch.setattr(model_files, "hub_model_file", lambda *_: None)
+        assert config("a/b").model == read_config(tuned).model
 
     first = as_run("model")
     assert as_run("model") == first

@@ -29,7 +29,7 @@ def with_inherited(table: Table, *, always: bool = False) -> Table:
     if names_model(source):
         return _over_model(table, source)
     if run is None:
-        return _over_own_run(table, source)
+        return _over_own_run(table, source) or table
     info, config = (_read(run, name) for name in RUN_FILES)
     if not isinstance(info, dict) or not (
         always or "imported_from" in info or not _describes_model(table)
@@ -43,7 +43,7 @@ def with_inherited(table: Table, *, always: bool = False) -> Table:
     return table
 
 
-def _over_own_run(table: Table, source: str) -> Table:
+def _over_own_run(table: Table, source: str) -> Table | None:
     """A run that has begun knows its model, also after `source` has been moved or deleted."""
     match table:
         case {"training": {"resume_run_dir": str(own)}} | {"logging": {"output_dir": str(own)}}:
@@ -55,7 +55,7 @@ def _over_own_run(table: Table, source: str) -> Table:
                         "dataset": {"tokenizer": dict(tokenizer)},
                     } if start == source:
                         return _over(table, model, tokenizer)
-    return table
+    return None
 
 
 def _read(run: Any, name: str) -> Any:
@@ -72,6 +72,8 @@ def _over_model(table: Table, source: str) -> Table:
         return _over(table, model, tokenizer_table(files, described))
     except InputError as error:
         # It may be a run that is not there yet, or no longer. Only a first launch needs it.
+        if settings is None and (begun := _over_own_run(table, source)):
+            return begun
         if settings is None and isinstance(own := table.get("model"), dict) and "n_layer" in own:
             return table
         raise InputError(f"training.init_checkpoint_path: {error}") from error
