@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from tests.models.families import DRAGON, DRE_MOE, HYBRID, MAMBA2
 from tests.support import VOCAB, tiny_config
 from ultrajax.models.blueprint import Blueprint
-from ultrajax.models.stack import _is_worth_keeping
+from ultrajax.models.recompute import POLICIES
 from ultrajax.runtime import seed_words
 
 
@@ -55,7 +55,7 @@ def test_fsdp_keeps_kernels_and_projections_but_no_copy_of_a_weight():
     def kept(function):
         x = jnp.zeros((128, 128), jnp.bfloat16)
         equations = jax.make_jaxpr(function)(x).eqns
-        return any(_is_worth_keeping(one.primitive, **one.params) for one in equations)
+        return any(POLICIES["none"](one.primitive, **one.params) for one in equations)
 
     assert kept(lambda x: x @ x)
     assert kept(lambda x: pl.pallas_call(copy, jax.ShapeDtypeStruct(x.shape, x.dtype))(x))

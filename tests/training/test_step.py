@@ -98,7 +98,7 @@ def test_float16_overflow_skips_the_step_and_halves_the_scale():
 def test_float16_gradients_for_checks_are_taken_under_the_loss_scale():
     program = tiny_program({"training.precision": "float16"})
     _, grads = program.gradients(state := program.init_state(), UNEVEN)
-    assert optax.tree.norm(grads) == pytest.approx(optax.tree.norm(gradients({})[1]), rel=1e-2)
+    np.testing.assert_allclose(*map(optax.tree.norm, (grads, gradients({})[1])), rtol=1e-2)
     too_large = state._replace(loss_scale=LossScale(jnp.float32(2**24), jnp.int32(0)))
     assert not np.isfinite(optax.tree.norm(program.gradients(too_large, UNEVEN)[1]))
 
