@@ -1,6 +1,7 @@
 """Adapters in PEFT's layout, as files: what is read, and what is refused."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -94,6 +95,25 @@ def test_what_we_would_compute_otherwise_is_refused(tmp_path, base, factors, key
     with pytest.raises(InputError, match=message):
         import_model(adapter_in(tmp_path, base, factors, **keys), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_an_adapter_beside_a_config_or_a_model_is_never_left_out(tmp_path, base):
+    def tuning(start):
+        keys = {"training.init_checkpoint_path": str(start), "dataset": {"type": "dummy"}}
+        return load_config("finetune", overrides=keys)
+
+    folder = adapter_in(tmp_path, base)
+    shutil.copy(base / "config.json", folder)
+    import_model(folder, tmp_path / "named")
+    shutil.copy(base / "model.safetensors", folder)
+    with pytest.raises(InputError, match=r"both a model and an adapter.*--base"):
+        import_model(folder, tmp_path / "own")
+    import_model(folder, tmp_path / "own", base=folder)
+    assert [tuning(tmp_path / run).model.lora.rank for run in ("named", "own")] == [2, 2]
+    with pytest.raises(InputError, match="is an adapter"):
+        tuning(folder)
+    with pytest.raises(InputError, match="is an adapter"):
+        import_model(adapter_in(tmp_path / "own", folder), tmp_path / "stacked")
 
 
 def test_a_model_and_an_adapter_are_not_taken_for_each_other(tmp_path, base):

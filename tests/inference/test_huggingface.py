@@ -245,7 +245,8 @@ def test_both_spellings_of_rope_are_read():
 def test_what_is_unsupported_is_named_before_any_download(tmp_path, monkeypatch, settings, message):
     path = tmp_path / "config.json"
     path.write_text(json.dumps({"model_type": "llama"} | settings))
-    monkeypatch.setattr(model_files, "hub_model_file", lambda _, name: {"config.json": path}[name])
+    asked = {"config.json": path, "adapter_config.json": None}
+    monkeypatch.setattr(model_files, "hub_model_file", lambda _, name: asked[name])
     with pytest.raises(InputError, match=re.escape(message)):
         import_model("someone/model", tmp_path / "run")
     assert list(tmp_path.iterdir()) == [path]

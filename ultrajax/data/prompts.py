@@ -8,6 +8,7 @@ import hashlib
 import json
 import logging
 import math
+import re
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -28,11 +29,15 @@ from ultrajax.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+_OPENING = re.compile(r"<think>\s*(</think>\s*)?\Z")
+_OPENING_TOKENS = 32  # enough if each is one character
+
 
 class Prompt(NamedTuple):
     ids: np.ndarray  # int32[n], up to where the completion begins
     record: dict[str, Any]
     origin: str  # for messages, such as "a.jsonl, line 3"
+    opening: str = ""  # the `<think>`, or the empty thought, with which it begins the reply
 
 
 class PromptList:
@@ -121,7 +126,10 @@ def _prompt(piece: Piece, encoder: Encoder) -> Prompt:
     (text, record), origin = piece.task_record, f"{piece.origin} {piece.number}"
     try:
         if encoder.chat is None:
-            return Prompt(encode_text(text, encoder.tokenizer), record, origin)
-        return Prompt(np.array(encoder.chat.prompt(text, piece.tools), np.int32), record, origin)
+            ids = encode_text(text, encoder.tokenizer)
+        else:
+            ids = np.array(encoder.chat.prompt(text, piece.tools), np.int32)
     except InputError as error:
         raise InputError(f"{origin}: {error}") from error
+    opening = _OPENING.search(encoder.tokenizer.spell(ids[-_OPENING_TOKENS:]))
+    return Prompt(ids, record, origin, opening[0] if opening else "")

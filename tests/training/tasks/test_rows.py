@@ -7,9 +7,11 @@ import pytest
 from tests.data.small_tokenizers import byte_level
 from tests.training.tasks.cases import GRPO, PAIRS, PROMPTS, config_of, written
 from ultrajax import InputError
+from ultrajax.config.tasks import GrpoConfig
 from ultrajax.data import open_data
 from ultrajax.data.preview import runs
 from ultrajax.training.preview import training_rows
+from ultrajax.training.tasks.rewards import Completion, Rewards
 
 DPO = {"type": "dpo"}
 TEMPLATE = (
@@ -24,6 +26,19 @@ def said(*texts, keys=("role", "content"), roles=("user", "assistant")):
 
 SHARE_GPT = {"keys": ("from", "value"), "roles": ("human", "gpt")}
 YES, NO = (said("", text)[1:] for text in ("Y", "N"))
+SYSTEM = [{"role": "system", "content": "S"}]
+
+
+def whole(*turns, system=()):
+    return {"chosen": [*system, *said(*turns, "Y")], "rejected": [*system, *said(*turns, "N")]}
+
+
+def first_prompt(config):
+    data = open_data(config)
+    batches = data.batches(1)
+    (prompt,) = data.prompts.of(next(batches)[0])
+    batches.close()
+    return prompt
 
 
 @pytest.fixture
@@ -84,6 +99,74 @@ def shown(config, count=1, step=None):
 )
 def test_a_row_holds_both_sides_and_learns_their_last_replies(config, record, prompt):
     assert shown(config(DPO, [record])) == [f"{prompt}a:[Y<e>]{prompt}a:[N<e>]"]
+
+
+@pytest.mark.parametrize("name", ["prompt", "question", "instruction"])
+def test_input_and_context_join_any_prompt(config, caplog, name):
+    record, text = {name: "Q", "input": "I", "Context": "C"}, "u:Q\n\nI\n\nC<e>a:"
+    pair = record | {"chosen": "Y", "rejected": "N"}
+    assert shown(config(DPO, [pair])) == [f"{text}[Y<e>]{text}[N<e>]"]
+    assert shown(config(GRPO, [record | {"answer": 1}])) == [text]
+    assert "no part of" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("record", "text"),
+    [
+        ({"prompt": "Q\n"} | whole("Q"), "u:Q<e>"),
+        ({"prompt": "P"} | whole("P", "A", "Q"), "u:P<e>a:A<e>u:Q<e>"),
+        ({"prompt": SYSTEM} | whole("Q"), "s:S<e>u:Q<e>"),
+        ({"prompt": SYSTEM + said("Q")} | whole("Q"), "s:S<e>u:Q<e>"),
+        ({"prompt": SYSTEM + said("Q")} | whole("Q", system=SYSTEM), "s:S<e>u:Q<e>"),
+        ({"prompt": said("Q")} | whole("Q", system=SYSTEM), "s:S<e>u:Q<e>"),
+        ({"prompt": SYSTEM + said("Q")} | whole("P", "A", "Q"), "s:S<e>u:P<e>a:A<e>u:Q<e>"),
+        ({"prompt": said("P", "A")} | whole("Q"), "u:P<e>a:A<e>u:Q<e>"),
+        ({"prompt": said("P", "A", "Q")} | whole("Q"), "u:P<e>a:A<e>u:Q<e>"),
+    ],
+)
+def test_whole_conversations_gain_what_only_their_prompt_holds(config, caplog, record, text):
+    assert shown(config(DPO, [record])) == [f"{text}a:[Y<e>]{text}a:[N<e>]"]
+    assert "no part of" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("task", "record", "chat", "names"),
+    [
+        (DPO, PAIRS[0] | {"hint": "H"}, True, "'hint'"),
+        (DPO, PAIRS[0] | {"system": "S"}, False, "'system'"),
+        (DPO, {"prompt": "Q", "context": "C"} | whole("Q"), True, "'context'"),
+        (DPO, {"prompt": "P"} | whole("Q"), True, "'prompt'"),
+        (GRPO, {"prompt": said("Q"), "context": "C", "answer": 1}, True, "'context'"),
+        (GRPO, {"prompt": "Q", "system": "S", "answer": 1}, False, "'system'"),
+    ],
+)
+def test_unused_fields_are_named(config, caplog, task, record, chat, names):
+    open_data(config(task, [record], chat=chat))
+    assert (
+        f"line 1: these fields are no part of the text that the model sees: {names}." in caplog.text
+    )
+
+
+@pytest.mark.parametrize("special", [[], ["<think>", "</think>"]])
+@pytest.mark.parametrize(
+    ("opening", "right", "wrong"),
+    [
+        ("", "<think>a</think>4", "a</think>4"),
+        ("<think>\n", "a</think>4", "4"),
+        ("<think>\n\n</think>\n\n", "4", " "),
+    ],
+)
+def test_format_counts_a_thought_that_the_template_begins(
+    config, tmp_path, special, opening, right, wrong
+):
+    (folder := tmp_path / "thinking").mkdir()
+    template = TEMPLATE.replace("a:", f"a:{{{{ {opening!r} }}}}")
+    tokenizer = byte_level(folder, ["<e>", *special], chat_template=template)
+    keys = config(GRPO, [{"prompt": "Q <think>"}], tokenizer=tokenizer)
+    completions = [Completion(first_prompt(keys), text, [1]) for text in (right, wrong)]
+    assert Rewards(GrpoConfig(rewards=["format"]))(completions, 0).values == [[1], [0]]
+    own = GrpoConfig(rewards=["format"], format_pattern=right[-1])
+    assert Rewards(own)([completions[0]._replace(text="4")], 0).values == [[1]]
 
 
 def test_a_table_of_pairs_under_other_names(config, tmp_path):
@@ -149,7 +232,11 @@ def test_the_pairs_of_a_prompt_are_held_out_together(config, form):
     ("record", "text", "fields"),
     [
         ({"prompt": said("P", "A", "Q"), "n": 1}, "u:P<e>a:A<e>u:Q<e>a:", {}),
-        ({"question": "Q", "system": "S", "input": "x"}, "s:S<e>u:Q<e>a:", {"prompt": "Q"}),
+        (
+            {"question": "Q", "system": "S", "input": "x"},
+            "s:S<e>u:Q\n\nx<e>a:",
+            {"prompt": "Q\n\nx"},
+        ),
         ({"messages": said("Q", "A")}, "u:Q<e>a:", {"prompt": said("Q"), "answer": "A"}),
         (
             {"messages": said("Q", "A"), "answer": None},
@@ -160,10 +247,7 @@ def test_the_pairs_of_a_prompt_are_held_out_together(config, form):
 )
 def test_a_prompt_is_whole_and_keeps_its_record(config, record, text, fields):
     assert shown(config(GRPO, [record])) == [text]
-    data = open_data(config(GRPO, [record]))
-    batches = data.batches(1)
-    (prompt,) = data.prompts.of(next(batches)[0])
-    batches.close()
+    prompt = first_prompt(config(GRPO, [record]))
     assert prompt.record == record | fields and prompt.origin.endswith("grpo.jsonl, line 1")
 
 
@@ -187,6 +271,13 @@ def test_a_mix_of_prompts_names_those_of_each_source(tmp_path):
         (DPO, {"chosen": said("P", "Y"), "rejected": said("Q", "N")}, True, "same prompt"),
         (DPO, {"chosen": said("Q", "Y"), "rejected": said("Q")}, True, "a reply of its own"),
         (DPO, {"prompt": said("Q"), "chosen": YES, "rejected": NO}, False, "dataset.chat = true"),
+        (DPO, {"prompt": said("P")} | whole("Q"), True, "the prompt differs"),
+        (
+            DPO,
+            {"prompt": SYSTEM} | whole("Q", system=[SYSTEM[0] | {"content": "T"}]),
+            True,
+            "differs",
+        ),
         (GRPO, {"text": "Q"}, True, "a prompt needs 'prompt' or"),
         (GRPO, {"prompt": YES}, True, "for the assistant to answer"),
     ],

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from ultrajax.data.chat.messages import (
@@ -36,6 +36,8 @@ _USUAL_FIELDS = (
     ("input", "output"),
 )
 MORE_OF_A_PROMPT = ("input", "context")
+AROUND_A_PROMPT = ("system", "system_prompt", "history", "tools", "functions")
+SYSTEM_ROLES = ("system", "developer")
 _PART_TYPES = ("text", "thinking", "input_", "output_", "image", "audio", "video")
 _MOST_NOTES = 20
 
@@ -61,6 +63,14 @@ class RecordFields:
 
 
 _plain = functools.lru_cache(1024)(plain_name)
+
+
+def note_unused(names: Iterable[str], noted: set[str], place: str, what: str) -> None:
+    """Warns of the fields that are not yet `noted`, and adds them."""
+    if len(noted) < _MOST_NOTES and (unused := {*names} - noted):
+        noted.update(unused)
+        listed = ", ".join(repr(name[:40]) for name in sorted(unused)[:_MOST_NOTES])
+        logger.warning("%s: these fields are no part of the %s: %s.", place, what, listed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,10 +104,7 @@ class Conversations:
             raise InputError(f"{place}: {error}") from None
         except RecursionError:
             raise InputError(f"{place}: the record is nested too deeply.") from None
-        if len(self._noted) < _MOST_NOTES and (unused := fields.left.keys() - self._noted):
-            self._noted.update(unused)
-            names = ", ".join(repr(name[:40]) for name in sorted(unused)[:_MOST_NOTES])
-            logger.warning("%s: these fields are no part of the conversations: %s.", place, names)
+        note_unused(fields.left, self._noted, place, "conversations")
         if not replies(messages):
             return Piece("", record.origin, record.number)
         text = vocabulary_text(messages, tools)
@@ -119,7 +126,7 @@ class Conversations:
 
 def with_context(fields: RecordFields, messages: list[Message]) -> tuple[list[Message], Tools]:
     """Inserts the record's system prompt and history, and gives its tools."""
-    leading = int(bool(messages) and messages[0]["role"] in ("system", "developer"))
+    leading = int(bool(messages) and messages[0]["role"] in SYSTEM_ROLES)
     messages[leading:leading] = _history(fields.take("history"))
     if (system := fields.take("system", "system_prompt")) is not None:
         (message,) = read_messages([{"role": "system", "content": system}])

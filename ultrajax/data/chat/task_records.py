@@ -13,9 +13,12 @@ import numpy as np
 from ultrajax.data.chat.format import ChatFormat
 from ultrajax.data.chat.messages import as_text, is_blank, parsed, replies
 from ultrajax.data.chat.records import (
+    AROUND_A_PROMPT,
     MORE_OF_A_PROMPT,
+    SYSTEM_ROLES,
     RecordFields,
     lists_messages,
+    note_unused,
     turns,
     vocabulary_text,
     with_context,
@@ -30,6 +33,7 @@ _PROMPT_FIELDS = (
     *("instruction", "question", "problem", "input"),
 )
 _REPLY_FIELDS = ("chosen", "rejected")
+_FOR_THE_MODEL = {*map(plain_name, (*_PROMPT_FIELDS, *MORE_OF_A_PROMPT, *AROUND_A_PROMPT))}
 
 Text = str | list[Message]
 
@@ -54,6 +58,7 @@ class _TaskRecords:
     chat: bool
     fields: tuple[str, ...] | None
     whole_records: ClassVar[bool] = True
+    _noted: set[str] = dataclasses.field(default_factory=set, compare=False)
 
     @property
     def field_choices(self) -> FieldChoices:
@@ -61,17 +66,23 @@ class _TaskRecords:
 
     @property
     def key(self) -> object:
-        return [type(self).__name__, 2, self.chat, self.fields]
+        return [type(self).__name__, 3, self.chat, self.fields]
 
     def __call__(self, record: Record) -> Piece:
+        place, fields = f"{record.origin} {record.number}", RecordFields(record.values[0])
         try:
-            piece = self._piece(record.values[0])
+            piece = self._piece(record.values[0], fields)
         except InputError as error:
-            raise InputError(f"{record.origin} {record.number}: {error}") from None
+            raise InputError(f"{place}: {error}") from None
+        if piece.task_record:
+            note_unused(self._unused(fields), self._noted, place, "text that the model sees")
         return piece._replace(origin=record.origin, number=record.number)
 
-    def _piece(self, record: dict[str, Any]) -> Piece:
+    def _piece(self, record: dict[str, Any], fields: RecordFields) -> Piece:
         raise NotImplementedError
+
+    def _unused(self, fields: RecordFields) -> list[str]:
+        return [*map(str, fields.left)]
 
     def _require(self, record: dict[str, Any], what: str) -> None:
         choices, names = self.field_choices, {plain_name(str(name)) for name in record}
@@ -94,19 +105,23 @@ class Preferences(_TaskRecords):
     def field_choices(self) -> FieldChoices:
         return [self.fields[-2:] if self.fields else _REPLY_FIELDS]
 
-    def _piece(self, record: dict[str, Any]) -> Piece:
+    def _piece(self, record: dict[str, Any], fields: RecordFields) -> Piece:
         self._require(record, "a preference record")
-        fields = RecordFields(record)
         chosen, rejected = map(fields.take, self.field_choices[0])
         if chosen is None or rejected is None or chosen == rejected:
             return Piece("", "", 0)
-        prompt = _prompt(fields, self.fields and self.fields[:-2])
+        shared, sides = _divided(chosen, rejected) if self.chat else ([], [])
+        prompt = _prompt(fields, self.fields and self.fields[:-2], shared)
         if not self.chat:
             prompt = None if prompt is None else self._plain(prompt)
             first, second = ((prompt or "") + self._plain(side) for side in (chosen, rejected))
             pair = Pair(first, second, prompt)
             return Piece(f"{first}\n{second}", "", 0, task_record=pair, group=prompt or first)
-        asked, sides = _divided(prompt, chosen, rejected)
+        asked = _joined([] if prompt is None else _messages("user", prompt), shared)
+        if not asked:
+            raise InputError(
+                "the record has no prompt. If its sides are whole texts, set dataset.chat = false."
+            )
         asked, tools = with_context(fields, asked)
         asked = [message | {"weight": 0} for message in asked]
         if not all(replies(asked + side) for side in sides):
@@ -125,9 +140,12 @@ class Prompts(_TaskRecords):
     def field_choices(self) -> FieldChoices:
         return [self.fields[:1]] if self.fields else [[name] for name in _PROMPT_FIELDS]
 
-    def _piece(self, record: dict[str, Any]) -> Piece:
+    def _unused(self, fields: RecordFields) -> list[str]:
+        """Any other field is there for the rewards."""
+        return [name for name in super()._unused(fields) if plain_name(name) in _FOR_THE_MODEL]
+
+    def _piece(self, record: dict[str, Any], fields: RecordFields) -> Piece:
         self._require(record, "a prompt")
-        fields = RecordFields(record)
         if (prompt := _prompt(fields, self.fields)) is None:
             return Piece("", "", 0)
         if not self.chat:
@@ -161,35 +179,75 @@ def encode_text(text: str, tokenizer: Tokenizer) -> np.ndarray:
     return np.append(np.array(tokenizer.prefix_ids, np.int32), tokenizer.encode(text))
 
 
-def _prompt(fields: RecordFields, names: Sequence[str] | None) -> Any:
-    """Text, messages or None. Several parts, such as an instruction and its input, are one text."""
-    if names is None:
-        name = next(filter(fields.holds, _PROMPT_FIELDS), "prompt")
-        names = [name, *MORE_OF_A_PROMPT] if name == "instruction" else [name]
-    parts = [part for part in map(fields.take, names) if part is not None]
+def _prompt(
+    fields: RecordFields, names: Sequence[str] | None, sides: Sequence[Message] = ()
+) -> Any:
+    """Text, messages or None. Several parts, such as an instruction and its input, are one text.
+
+    `sides` are the messages that begin two whole conversations. Text can only repeat those, and
+    any other stays in `fields`, to be named as unused.
+    """
+    usual = [next(filter(fields.holds, _PROMPT_FIELDS), "prompt"), *MORE_OF_A_PROMPT]
+    parts: list[Any] = []
+    for name in usual if names is None else names:
+        before = dict(fields.left)
+        if (part := fields.take(name)) is None:
+            continue
+        if _listed(part) and not parts:
+            return part
+        if not sides:
+            parts.append(part)
+        elif not any(as_text(part).strip() in message["content"] for message in sides):
+            fields.left = before
     return "\n\n".join(map(as_text, parts)) if len(parts) > 1 else next(iter(parts), None)
 
 
-def _messages(role: str, value: Any) -> list[Message]:
-    """A table's cell holds messages as their text."""
+def _listed(value: Any) -> list[Any] | None:
+    """The messages that `value` holds, if any. A table's cell holds them as their text."""
     found = parsed(value)
     listed = found if isinstance(found, list) else [found]
-    return turns(role, listed if lists_messages(listed) else value)
+    return listed if lists_messages(listed) else None
 
 
-def _divided(prompt: Any, *given: Any) -> tuple[list[Message], list[list[Message]]]:
-    """The prompt's messages and each side's. Sides that are whole conversations hold the prompt."""
+def _messages(role: str, value: Any) -> list[Message]:
+    return turns(role, _listed(value) or value)
+
+
+def _divided(*given: Any) -> tuple[list[Message], list[list[Message]]]:
+    """The messages that begin both sides, if those are whole conversations, and each one's own."""
     chosen, rejected = (_messages("assistant", side) for side in given)
-    if chosen[0]["role"] != "assistant":
-        same = [first == second for first, second in zip(chosen, rejected, strict=False)]
-        shared = [*same, False].index(False)
-        if any(
-            side[0]["role"] != "assistant" for side in (chosen[shared:], rejected[shared:]) if side
-        ):
-            raise InputError("the chosen and the rejected side must begin with the same prompt.")
-        return chosen[:shared], [chosen[shared:], rejected[shared:]]
-    if prompt is None:
-        raise InputError(
-            "the record has no prompt. If its sides are whole texts, set dataset.chat = false."
-        )
-    return _messages("user", prompt), [chosen, rejected]
+    if chosen[0]["role"] == "assistant":
+        return [], [chosen, rejected]
+    same = [first == second for first, second in zip(chosen, rejected, strict=False)]
+    shared = [*same, False].index(False)
+    sides = [chosen[shared:], rejected[shared:]]
+    if any(side[0]["role"] != "assistant" for side in sides if side):
+        raise InputError("the chosen and the rejected side must begin with the same prompt.")
+    return chosen[:shared], sides
+
+
+def _joined(prompt: list[Message], shared: list[Message]) -> list[Message]:
+    """The `shared` messages of the sides, with those that only the `prompt` holds before them."""
+    if not (prompt and shared):
+        return prompt or shared
+    (system, earlier), (own_system, own) = map(_system_and_turns, (prompt, shared))
+    first, second = _spoken(earlier), _spoken(own)
+    repeated = [n for n in range(1, len(second) + 1) if first[-n:] == second[:n]]
+    if any(second[at : at + len(first)] == first for at in range(len(second))):
+        earlier = []
+    elif repeated:
+        earlier = earlier[: -repeated[-1]]
+    differ = system and own_system and _spoken(system) != _spoken(own_system)
+    if differ or (own and earlier and earlier[-1]["role"] == own[0]["role"]):
+        raise InputError("the prompt differs from the one that its sides begin with.")
+    return (own_system or system) + earlier + own
+
+
+def _system_and_turns(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    count = [*(message["role"] in SYSTEM_ROLES for message in messages), False].index(False)
+    return messages[:count], messages[count:]
+
+
+def _spoken(messages: Sequence[Message]) -> list[Message]:
+    """To compare messages, whatever their weights and the white space around them."""
+    return [each | {"content": each["content"].strip(), "weight": 0} for each in messages]

@@ -14,17 +14,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ultrajax.config.huggingface.family import Table, unsupported
+from ultrajax.config.huggingface.reading import settings_of
 from ultrajax.config.huggingface.rows import SAME
 from ultrajax.data.tokenizers import Tokenizer
 from ultrajax.errors import InputError
 from ultrajax.inference.huggingface.layouts import Imported
 from ultrajax.inference.huggingface.tensors import Tensor
 from ultrajax.inference.huggingface.tokenizer_files import import_tokenizer
-from ultrajax.inference.huggingface.weight_files import opened, usual_name
+from ultrajax.inference.huggingface.weight_files import holds_weights, opened, usual_name
 from ultrajax.model_files import (
     ADAPTER_CONFIG,
     ADAPTER_PREFIX,
     ADAPTER_WEIGHTS,
+    CONFIG,
     DEFINITION,
     ModelFiles,
 )
@@ -60,6 +62,12 @@ class Adapter:
         self._files, self._settings = files, files.table(ADAPTER_CONFIG)
         if not self._settings:
             raise InputError(f"--base is for an adapter, but {files.name} has no {ADAPTER_CONFIG}.")
+        if not base and files.file(CONFIG) is not None and holds_weights(files):
+            raise InputError(
+                f"{files.name} holds both a model and an adapter. If that model is the adapter's "
+                f"base, add --base {files.name}. If the adapter is already merged into it, move "
+                f"{ADAPTER_CONFIG} away, or give the original model with --base."
+            )
         if faults := list(_unsupported(self._settings)):
             heading = f"{ADAPTER_CONFIG} of {files.name} cannot be imported:"
             raise InputError("\n  ".join([heading, *faults]))
@@ -71,6 +79,11 @@ class Adapter:
             self.base = ModelFiles(base or str(named))
         except InputError as error:
             raise InputError(f"The base of {files.name}: {error} --base names another.") from error
+
+    def base_settings(self) -> Table:
+        """The base may lie beside this adapter, but may have no other."""
+        own, base = (f.folder.resolve() if f.folder else f.name for f in (self._files, self.base))
+        return (self.base.table(CONFIG) if own == base else None) or settings_of(self.base)
 
     def tokenizer(self, of_base: Tokenizer, model: Imported) -> Tokenizer:
         """Its own if it has one, since tuning often sets a chat template."""

@@ -44,11 +44,12 @@ def import_model(
     adapter in PEFT's layout, and `base` then replaces the model that it names.
     """
     given = ModelFiles(source)
-    is_adapter = base or (given.file(CONFIG) is None and given.file(ADAPTER_CONFIG) is not None)
+    is_adapter = base or given.file(ADAPTER_CONFIG) is not None
     adapter = Adapter(given, os.fspath(base) if base else None) if is_adapter else None
     files = adapter.base if adapter else given
     with new_folder(output_dir, "output_dir") as folder:
-        model = layout_for_import(settings_of(files), f"{CONFIG} of {files.name}")
+        settings = adapter.base_settings() if adapter else settings_of(files)
+        model = layout_for_import(settings, f"{CONFIG} of {files.name}")
         blueprint, run = model.blueprint, epath.Path(folder)
         tokenizer = import_tokenizer(files, model.description)
         tokenizer = adapter.tokenizer(tokenizer, model) if adapter else tokenizer

@@ -139,6 +139,10 @@ class WeightFiles:
         return digest.digest()
 
 
+def holds_weights(source: ModelFiles) -> bool:
+    return any(source.file(name) is not None for name in (_INDEX, _WHOLE))
+
+
 def _places(source: ModelFiles) -> dict[str, str]:
     """The name of the file that holds each tensor."""
     if (whole := source.file(_WHOLE)) is not None:

@@ -44,6 +44,8 @@ class Rewards:
     def __init__(self, keys: GrpoConfig) -> None:
         shipped = shipped_rewards(keys)
         self._functions = [shipped.get(name) or _found(name) for name in keys.rewards]
+        wants_thought = "<think>" in keys.format_pattern
+        self._sees_opening = [name == "format" and wants_thought for name in keys.rewards]
         short = [_own_name(name) for name in keys.rewards]
         self.names = [f"{n}_{i}" if short.count(n) > 1 else n for i, n in enumerate(short)]
 
@@ -53,7 +55,11 @@ class Rewards:
             "trainer_state": types.SimpleNamespace(global_step=step),
             "log_metric": lambda name, value: figures[str(name)].append(float(value)),
         }
-        columns = [_outcomes(function, completions, trainer) for function in self._functions]
+        opened = [each._replace(text=each.prompt.opening + each.text) for each in completions]
+        columns = [
+            _outcomes(function, opened if sees_opening else completions, trainer)
+            for function, sees_opening in zip(self._functions, self._sees_opening, strict=True)
+        ]
         scores = Scores([], [], figures)
         for completion, row in zip(completions, zip(*columns, strict=True), strict=True):
             named = zip(self.names, row, strict=True)
