@@ -15,12 +15,16 @@ ADAPTER_PREFIX = "base_model.model."  # of the names in its weights
 
 
 class ModelFiles:
-    """A folder or, if there is no such folder, a Hub model, whose files are fetched one by one."""
+    """A folder or, if there is no such folder, a Hub model, whose files are fetched one by one.
+
+    They all come from one revision: that of the Hub's cache, or else the newest.
+    """
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name)
         folder = Path(os.path.expanduser(name))
         self.folder = folder if self.name and folder.is_dir() else None
+        self._revision: str | None = None
         if self.folder is None and (folder.exists() or self.name.startswith(("/", ".", "~"))):
             raise InputError(f"{self.name!r} is not a folder, nor the id of a Hub model.")
 
@@ -28,7 +32,10 @@ class ModelFiles:
         """None if the model has no such file."""
         if self.folder is not None:
             return self.folder / name if (self.folder / name).is_file() else None
-        return hub_model_file(self.name, name)
+        self._revision = self._revision or _cached_revision(self.name)
+        path = hub_model_file(self.name, name, self._revision)
+        self._revision = self._revision or _cached_revision(self.name)  # A first download sets it.
+        return path
 
     def table(self, name: str) -> dict[str, Any]:
         """A JSON file's object; empty if there is no such file."""
@@ -48,19 +55,32 @@ class ModelFiles:
         return content
 
 
-def hub_model_file(repository: str, name: str) -> Path | None:
+def _cached_revision(repository: str) -> str | None:
+    """The commit that the Hub's cache takes for `main`. A download by commit does not move it."""
+    from huggingface_hub import constants
+
+    ref = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "refs", "main")
+    return ref.read_text().strip() if os.path.isfile(ref) else None
+
+
+def hub_model_file(repository: str, name: str, revision: str | None = None) -> Path | None:
     """A file of a Hub model, from the Hub's cache if it is there. None if there is no such file."""
     import huggingface_hub
 
     try:
-        cached = huggingface_hub.try_to_load_from_cache(repository, name)
+        cached = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
         if cached is not None:  # a path, or the cache's note that there is no such file
             return Path(cached) if isinstance(cached, str) else None
-        return Path(huggingface_hub.hf_hub_download(repository, name))
+        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
     except Exception as error:  # the client's errors share no base class
+        message = f"cannot get {name} of {repository!r} from the Hugging Face Hub"
+        if revision and isinstance(error, huggingface_hub.errors.RevisionNotFoundError):
+            raise InputError(
+                f"{message}: it no longer has the cached revision {revision}. "
+                f"`hf download {repository} {CONFIG}` moves the cache on to the newest."
+            ) from error
         if remote.status_of(error) == 404:
             return None
-        message = f"cannot get {name} of {repository!r} from the Hugging Face Hub"
         if huggingface_hub.constants.HF_HUB_OFFLINE:
             raise InputError(f"{message}: HF_HUB_OFFLINE is set.") from error
         advice = "Check the name; a private or gated model needs HF_TOKEN"

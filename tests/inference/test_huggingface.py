@@ -246,7 +246,7 @@ def test_what_is_unsupported_is_named_before_any_download(tmp_path, monkeypatch,
     path = tmp_path / "config.json"
     path.write_text(json.dumps({"model_type": "llama"} | settings))
     asked = {"config.json": path, "adapter_config.json": None}
-    monkeypatch.setattr(model_files, "hub_model_file", lambda _, name: asked[name])
+    monkeypatch.setattr(model_files, "hub_model_file", lambda _, name, revision: asked[name])
     with pytest.raises(InputError, match=re.escape(message)):
         import_model("someone/model", tmp_path / "run")
     assert list(tmp_path.iterdir()) == [path]
@@ -335,7 +335,7 @@ def test_tuning_keeps_the_template_the_stop_ids_and_the_context(imported, tmp_pa
 def test_a_hub_id_or_a_folder_is_tuned_from_in_one_command(model_dir, tmp_path, monkeypatch):
     asked = []
 
-    def hub(repository, name):
+    def hub(repository, name, revision):
         asked.append(name)
         return model_dir / name if repository == "a/b" and (model_dir / name).exists() else None
 
