@@ -159,6 +159,13 @@ def test_each_host_imports_a_model_into_its_own_cache(config, alone, tmp_path):
 
 
 @pytest.mark.slow
+def test_two_processes_save_frozen_weights_that_their_checkpoint_accepts(config, tmp_path):
+    keys = {"training.frozen": ["embedding"], "training.stop_at_step": 1}
+    finished([0, 0], config, tmp_path / "run", 2, FSDP | keys)
+    assert find_checkpoint(tmp_path / "run").frozen
+
+
+@pytest.mark.slow
 def test_two_hosts_with_only_a_bucket_in_common_match_one(config, alone, tmp_path):
     def host(rank):
         environment = bucket.environment | {"XDG_CACHE_HOME": str(tmp_path / f"host-{rank}")}

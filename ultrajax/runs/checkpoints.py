@@ -27,6 +27,7 @@ from ultrajax.runs.lookup import CheckpointRef
 from ultrajax.runs.manifest import (
     MANIFEST,
     Manifest,
+    manifest_checksum,
     read_manifest,
     require_present,
     write_manifest,
@@ -114,12 +115,13 @@ class Checkpoints:
         self,
         arrays: Mapping[str, jax.Array],
         unpadded: Mapping[str, jax.ShapeDtypeStruct] | None = None,
-    ) -> None:
-        """Once, before the run's first checkpoint. Returns when they are durable."""
+    ) -> int:
+        """Once, before the first checkpoint. Returns their manifest's checksum, when durable."""
         folder = self._folder.parent / layout.FROZEN
         own = Checkpoints(folder, 1, self._process_group, self._confirm_lock)
         with contextlib.closing(own):
             own.save(0, arrays, meta={}, unpadded=unpadded)
+        return self._process_group.broadcast("frozen", lambda: manifest_checksum(folder / "0"))
 
     def check(self) -> None:
         """Raises UltrajaxError if the background save has failed. Never blocks."""

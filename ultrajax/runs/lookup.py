@@ -13,10 +13,12 @@ from ultrajax.runs import layout
 from ultrajax.runs.checksums import ARRAYS
 from ultrajax.runs.files import absolute
 from ultrajax.runs.manifest import (
+    FROZEN_CHECKSUM,
     MANIFEST,
     DamagedCheckpointError,
     Manifest,
     RemovedCheckpointError,
+    manifest_checksum,
     read_manifest,
     saved_checkpoints,
     steps_by_loss,
@@ -45,7 +47,7 @@ class CheckpointRef:
     @property
     def frozen(self) -> "CheckpointRef | None":
         """Where the run's frozen weights are, if it has any: its checkpoints leave them out."""
-        if not self.meta.get("omits_frozen"):
+        if FROZEN_CHECKSUM not in self.meta:
             return None
         return CheckpointRef(self.run / layout.FROZEN / "0", 0, {})
 
@@ -140,6 +142,12 @@ def _verified(path: epath.Path, locks: contextlib.ExitStack) -> CheckpointRef:
             cause = error if isinstance(error, InputError) else f"{frozen.path} is missing."
             message = f"Every checkpoint of {checkpoint.run} needs its frozen weights. {cause}"
             raise InputError(message) from error
+        if manifest_checksum(frozen.path) != manifest.meta[FROZEN_CHECKSUM]:
+            raise InputError(
+                f"The checkpoint {path} was not saved with the frozen weights in {frozen.path}. "
+                "One of them comes from another run, or from an earlier start of this one. "
+                f"Put the checkpoint in a run that has its own {layout.FROZEN}/ folder."
+            )
     return checkpoint
 
 

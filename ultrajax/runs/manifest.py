@@ -16,6 +16,7 @@ from ultrajax.runs.checksums import Sums, first_fault
 from ultrajax.runs.files import entries, read_json, write_json
 
 MANIFEST = "manifest.json"
+FROZEN_CHECKSUM = "frozen_crc32"  # In `meta`: that of the manifest of the weights left out.
 
 
 class DamagedCheckpointError(InputError):
@@ -42,6 +43,19 @@ def write_manifest(checkpoint: epath.Path, manifest: Manifest) -> None:
 
 
 def read_manifest(checkpoint: epath.Path) -> Manifest:
+    record = _intact_record(checkpoint)
+    try:
+        return Manifest(record["step"], record["meta"], record["arrays"], record["files"])
+    except KeyError as error:
+        raise DamagedCheckpointError(checkpoint, f"{MANIFEST} lacks {error}") from error
+
+
+def manifest_checksum(checkpoint: epath.Path) -> int:
+    """It covers the checksums of the files, so it tells one checkpoint from another."""
+    return _record_checksum(_intact_record(checkpoint))
+
+
+def _intact_record(checkpoint: epath.Path) -> dict[str, Any]:
     try:
         record = read_json(checkpoint / MANIFEST)
     except UltrajaxError as error:
@@ -53,10 +67,7 @@ def read_manifest(checkpoint: epath.Path) -> Manifest:
     if record.pop("crc32", None) != _record_checksum(record):
         raise DamagedCheckpointError(checkpoint, f"{MANIFEST} does not match its checksum")
     layout.require_known_format(record, checkpoint / MANIFEST)
-    try:
-        return Manifest(record["step"], record["meta"], record["arrays"], record["files"])
-    except KeyError as error:
-        raise DamagedCheckpointError(checkpoint, f"{MANIFEST} lacks {error}") from error
+    return record
 
 
 def verify(checkpoint: epath.Path) -> Manifest:

@@ -19,6 +19,7 @@ from ultrajax.inference.trained import TrainedModel
 from ultrajax.models.weights import Params
 from ultrajax.runs import layout
 from ultrajax.runs.directory import RunDirectory
+from ultrajax.runs.manifest import FROZEN_CHECKSUM
 from ultrajax.training.callbacks import Callbacks
 from ultrajax.training.loop import Hook, LoopState
 from ultrajax.training.methods.weight_average import averaged_params
@@ -100,6 +101,7 @@ class Save(Hook):
         self._saved_step, self._saved_at = 0, 0.0
         weights = program.blueprint.weights
         self._frozen = {f"params/{name}" for name, weight in weights.items() if weight.frozen}
+        self._frozen_checksum: int | None = None
 
     def compile(self, params: Params) -> None:
         """These would otherwise hold up the first save."""
@@ -108,10 +110,13 @@ class Save(Hook):
 
     def start(self, loop: LoopState) -> None:
         launch = self._run.launch
-        if self._frozen and (launch.resume is None or launch.branches):
+        if self._frozen and launch.resume is not None and not launch.branches:
+            self._frozen_checksum = launch.resume.meta[FROZEN_CHECKSUM]
+        elif self._frozen:
             arrays = to_arrays(loop.state)
             frozen = {name: arrays[name] for name in sorted(self._frozen)}
-            self._run.checkpoints.save_frozen(frozen, to_arrays(self._program.unpadded_shapes()))
+            unpadded = to_arrays(self._program.unpadded_shapes())
+            self._frozen_checksum = self._run.checkpoints.save_frozen(frozen, unpadded)
         self._saved_step, self._saved_at = loop.step, time.monotonic()
 
     def requests_save(self) -> bool:
@@ -135,7 +140,7 @@ class Save(Hook):
             "batch_size": program.config.training.batch_size,
             "total_steps": program.length.total_steps,
             "before_decay": step == program.decay_start,
-        } | ({"omits_frozen": True} if self._frozen else {})
+        } | ({FROZEN_CHECKSUM: self._frozen_checksum} if self._frozen else {})
         arrays = to_arrays(loop.state)
         checkpoints.save(
             step,
