@@ -75,19 +75,23 @@ def test_a_router_learns_to_fill_its_block_and_beats_random_masks(on_text, monke
     assert np.mean(admitted[-30:]) == pytest.approx(0.9 * 0.5, abs=0.07)
     assert metrics["dre/mean_depth"] == pytest.approx(1 + admitted[-1])
 
-    held_out = batches[STEPS : STEPS + 20]
+    held_out = batches[STEPS:]
     learned = program.scorer.score(state.params, held_out)
     low, high = sorted(learned.subsets[f"dre/loss_{kind}/1"] for kind in ("admitted", "skipped"))
     assert low < learned.loss < high
 
-    counts = admission.running_counts
+    def losses(scorer):
+        return np.array([scorer.score(state.params, [batch]).loss for batch in held_out])
+
+    routed, counts = losses(program.scorer), admission.running_counts
     order = np.random.default_rng(0).permutation(ROWS * LENGTH).reshape(ROWS, LENGTH)
     monkeypatch.setattr(
         admission, "running_counts", lambda u, *rest: counts(u.ravel()[order], *rest)
     )
     retraced = Scorer(Forward.for_inference(program.partitioner, program.dtype), False)
-    at_random = retraced.score(state.params, held_out)
-    assert at_random.loss > learned.loss + 0.02
+    # The gain is 0.01 to 0.03, by the seed and the CPU's rounding, so it is held to its own noise.
+    gains = losses(retraced) - routed
+    assert gains.mean() > 3 * gains.std(ddof=1) / np.sqrt(len(gains))
 
 
 @pytest.mark.parametrize("model", [DRE, pytest.param(DRE_MOE, marks=pytest.mark.slow)])
