@@ -143,6 +143,12 @@ def test_a_reply_can_be_left_unlearned(flag):
     assert replies(read({"messages": [ASK, BIRD | flag, ASK, BIRD]}).messages) == [3]
 
 
+def test_a_prompt_of_messages_stays_messages_beside_a_context(caplog):
+    record = {"prompt": [ASK], "completion": [BIRD], "context": "A wood."}
+    assert unweighted(read(record).messages) == [ASK, BIRD]
+    assert "no part of the conversations: 'context'." in caplog.text
+
+
 def test_named_fields_keep_the_optional_ones_and_the_others_are_reported(caplog):
     record = {"task": "Bird?", "answer": "Wren.", "system": "Be brief.", "hint": "small"}
     assert unweighted(read(record, ("task", "input", "answer")).messages) == [BRIEF, ASK, BIRD]

@@ -115,7 +115,8 @@ class Conversations:
     ) -> tuple[list[Message], Tools]:
         *prompt, last = map(fields.take, self.fields or chosen)
         if prompt:
-            prompt += [] if self.fields else [*map(fields.take, MORE_OF_A_PROMPT)]
+            if not self.fields and not lists_messages(parsed(prompt[0])):
+                prompt += map(fields.take, MORE_OF_A_PROMPT)
             messages = _exchange([part for part in prompt if part is not None], last)
             if REASONING not in messages[-1] and (thought := fields.take(*REASONING_MEMBERS)):
                 messages[-1] = read_messages([messages[-1] | {REASONING: thought}])[0]
