@@ -79,3 +79,9 @@ def test_a_revision_that_has_left_the_hub_is_not_taken_for_a_missing_file(hub):
     hub.commits = [NEW]
     with pytest.raises(InputError, match=rf"{OLD}.*hf download a/b config\.json"):
         commit_of(WEIGHTS)
+
+
+def test_a_cached_model_is_not_asked_for_an_adapter(hub, monkeypatch):
+    ModelFiles("a/b").file(CONFIG)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert not ModelFiles("a/b").has_adapter()

@@ -1,5 +1,6 @@
 """The files of a model, in a folder or on the Hub."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -37,6 +38,12 @@ class ModelFiles:
         self._revision = self._revision or _cached_revision(self.name)  # A first download sets it.
         return path
 
+    def has_adapter(self) -> bool:
+        """Ask this first. For a cached Hub model only the cache answers, so it loads offline."""
+        if self.folder is None and _is_cached(self.name, CONFIG):
+            return _is_cached(self.name, ADAPTER_CONFIG)
+        return self.file(ADAPTER_CONFIG) is not None
+
     def table(self, name: str) -> dict[str, Any]:
         """A JSON file's object; empty if there is no such file."""
         path = self.file(name)
@@ -61,6 +68,14 @@ def _cached_revision(repository: str) -> str | None:
 
     ref = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "refs", "main")
     return ref.read_text().strip() if os.path.isfile(ref) else None
+
+
+def _is_cached(repository: str, name: str) -> bool:
+    import huggingface_hub
+
+    with contextlib.suppress(ValueError):  # no id of the Hub's, which the download explains
+        return isinstance(huggingface_hub.try_to_load_from_cache(repository, name), str)
+    return False
 
 
 def hub_model_file(repository: str, name: str, revision: str | None = None) -> Path | None:

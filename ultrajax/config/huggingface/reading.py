@@ -38,10 +38,9 @@ def names_model(source: str) -> bool:
 
 
 def settings_of(files: ModelFiles) -> Table:
-    settings = files.table(CONFIG)
-    if files.file(ADAPTER_CONFIG) is not None:
+    if files.has_adapter():
         raise InputError(f"{files.name} is an adapter: make a run of it with `ultrajax import`.")
-    if settings:
+    if settings := files.table(CONFIG):
         return settings
     raise InputError(f"{files.name} has no {CONFIG}, or there is no such folder or Hub model.")
 

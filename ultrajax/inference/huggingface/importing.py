@@ -23,7 +23,7 @@ from ultrajax.inference.huggingface.layouts import Imported, layout_for_import
 from ultrajax.inference.huggingface.packing import Arrays, Packing
 from ultrajax.inference.huggingface.tokenizer_files import import_tokenizer, sampling_keys
 from ultrajax.inference.huggingface.weight_files import WeightFiles
-from ultrajax.model_files import ADAPTER_CONFIG, CONFIG, ModelFiles
+from ultrajax.model_files import CONFIG, ModelFiles
 from ultrajax.runs import layout
 from ultrajax.runs.files import absolute, write_json
 from ultrajax.runs.slices import new_checkpoint
@@ -44,7 +44,7 @@ def import_model(
     adapter in PEFT's layout, and `base` then replaces the model that it names.
     """
     given = ModelFiles(source)
-    is_adapter = base or given.file(ADAPTER_CONFIG) is not None
+    is_adapter = base or given.has_adapter()
     adapter = Adapter(given, os.fspath(base) if base else None) if is_adapter else None
     files = adapter.base if adapter else given
     with new_folder(output_dir, "output_dir") as folder:
