@@ -150,7 +150,8 @@ def test_the_step_adds_the_policy_gradient(model):
     blueprint, params = random_model(model)
     state, batch = program.init_state(params), random_batch(real=[8, 8, 5, 8])
     loss, grads = program.gradients(state, batch)
-    plain_loss, plain = tiny_program(model=model).gradients(state._replace(methods={}), batch)
+    others = {name: own for name, own in state.methods.items() if name != "gdpo"}
+    plain_loss, plain = tiny_program(model=model).gradients(state._replace(methods=others), batch)
     jax.effects_barrier()
     prompts, samples, references = (np.asarray(seen[name]) for name in "psr")
     np.testing.assert_array_equal(prompts, batch.inputs[:, :4].repeat(3, 0))
