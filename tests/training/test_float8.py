@@ -12,7 +12,7 @@ from tests.kernels.support import H100, relative_error
 from tests.parallel.cases import BATCH, layout
 from tests.support import VOCAB, assert_same_run, logged, tiny_program
 from tests.training.runs import STEPS, config_in
-from ultrajax import InputError, load_config, load_run, train
+from ultrajax import InputError, load_config, load_run, runtime, train
 from ultrajax.models import eight_bit
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.training.program import Program
@@ -36,6 +36,13 @@ V5E = "tpu", "TPU v5 lite"
 def all_is_wide(monkeypatch):
     for name in ("LEAST_WIDTH", "LEAST_WIDTH_IN_XLA", "LEAST_SIDE", "LEAST_EXPERT_SIDE"):
         monkeypatch.setattr(eight_bit, name, 16)
+
+
+@pytest.fixture
+def every_rounding(monkeypatch):
+    """XLA skips some roundings to bfloat16, and which depends on what a layout lets it fuse."""
+    options = {"xla_allow_excess_precision": False}
+    monkeypatch.setattr(runtime, "compiler_options", lambda *_: options)
 
 
 def gradients(model, overrides):
@@ -140,11 +147,11 @@ def test_every_family_is_within_float8s_rounding_of_bfloat16(model, all_is_wide)
     ],
     ids=["accumulated", "data", "fsdp", "pipeline"],
 )
-def test_a_split_changes_no_eight_bit_value(split, all_is_wide):
+def test_a_split_changes_no_eight_bit_value(split, all_is_wide, every_rounding):
     """Or the gradients would be 5% or more apart. Each part's is rounded to bfloat16."""
     (loss, grads), (expected_loss, expected) = (
         gradients("llama", FLOAT8 | split),
-        on_one_device("llama"),
+        gradients("llama", FLOAT8),
     )
     assert abs(loss - expected_loss) < 1e-6 * expected_loss
     assert worst(grads, expected) < 6e-3
@@ -171,7 +178,7 @@ def test_a_split_within_rows_stays_within_float8s_rounding(split, all_is_wide):
 
 
 @pytest.mark.slow
-def test_int8_is_near_bfloat16_and_the_same_under_fsdp(all_is_wide, monkeypatch):
+def test_int8_is_near_bfloat16_and_the_same_under_fsdp(all_is_wide, every_rounding, monkeypatch):
     monkeypatch.setattr(eight_bit, "takes_float8", lambda: False)
     loss, grads = gradients("llama", FLOAT8)
     assert worst(grads, gradients("llama", BFLOAT16)[1]) < 0.05
