@@ -178,8 +178,10 @@ def test_a_split_within_rows_stays_within_float8s_rounding(split, all_is_wide):
 
 
 @pytest.mark.slow
-def test_int8_is_near_bfloat16_and_the_same_under_fsdp(all_is_wide, every_rounding, monkeypatch):
+def test_int8_is_near_bfloat16_and_the_same_under_fsdp(all_is_wide, monkeypatch, request):
     monkeypatch.setattr(eight_bit, "takes_float8", lambda: False)
+    jax.clear_caches()  # JAX would reuse a gather that was traced in the other format
+    request.addfinalizer(jax.clear_caches)
     loss, grads = gradients("llama", FLOAT8)
     assert worst(grads, gradients("llama", BFLOAT16)[1]) < 0.05
     split_loss, split = gradients("llama", FLOAT8 | layout(2, fsdp=True))
