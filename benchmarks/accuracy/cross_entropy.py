@@ -31,6 +31,8 @@ def check(
 CHECKS = [
     check(128 * 9, 384, 128 * 31, 128 * 31 - 47, spread=2),
     check(128 * 9, 384, 128 * 31, 128 * 31 - 47, spread=16),
+    check(2304, 1024, 128 * 31, 128 * 31, spread=2),  # in Hopper's wide tiles, as is the next
+    check(1152, 1024, 4096, 4001, spread=16),
     check(1001, 200, 50_257, 50_257, spread=2),
     check(128 * 9, 384, 128 * 31, 128 * 31 - 47, spread=8, cap=15.0),
 ]

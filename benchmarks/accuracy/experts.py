@@ -27,6 +27,7 @@ def check(tokens: int, width: int, hidden: int, count: int, dtype: Any) -> Check
 
 
 CHECKS = [
+    check(2048, 1024, 1024, 4, jnp.bfloat16),
     check(1001, 200, 72, 5, jnp.bfloat16),
     check(300, 384, 128, 20, jnp.float16),
     check(8192, 512, 768, 8, jnp.bfloat16),

@@ -27,6 +27,7 @@ def check(activation: str, sizes: tuple[int, int, int], dtype: Any, bias: bool) 
 CHECKS = [
     check("gelu_tanh", (128 * 37, 384, 128 * 11), jnp.bfloat16, bias=True),
     check("gelu", (1001, 200, 808), jnp.float16, bias=True),
+    check("gelu", (2560, 3072, 2048), jnp.bfloat16, bias=True),  # in Hopper's wide tiles
     check("relu", (4096, 64, 256), jnp.bfloat16, bias=False),
     check("relu2", (1024, 384, 1536), jnp.bfloat16, bias=False),
 ]

@@ -91,6 +91,14 @@ def test_interpreted_swiglu_with_some_gates_at_zero(card, dtype):
 
 
 @needs_pallas
+@slow
+def test_interpreted_swiglu_in_wide_tiles(monkeypatch):
+    monkeypatch.setattr("ultrajax_kernels.product.hopper.is_wide", lambda *_: True)
+    with interpreting_two_blocks("h100"):
+        assert_swiglu_is_right(*swiglu_inputs(256, 128, 512))
+
+
+@needs_pallas
 @pytest.mark.parametrize(
     ("card", "tokens", "expected"),
     [("l4", 1000, "pallas"), ("a100", 1000, "xla"), ("h100", 1000, "pallas"), ("h100", 64, "xla")],

@@ -31,12 +31,13 @@ def unsupported(call: Call) -> str | None:
         return f"it needs bfloat16, not {call.x.dtype}"
     if checks_varying():  # the second launch writes in place
         return "inside shard_map it needs check_vma=False"
-    sizes = map(round_up, (len(call.x), *call.head.shape), (TILE, TILE, PIECE))
+    sizes = map(round_up, (len(call.x), *call.head.shape), (TILE, 2 * TILE, PIECE))
     return product.unsupported(*sizes)
 
 
 def loss_share(call: Call) -> jax.Array:
-    return chunked.loss_share(_softmax, call.padded(TILE, TILE, PIECE))
+    padded = call.padded(TILE, product.best_columns(call.x.shape[1]), PIECE)
+    return chunked.loss_share(_softmax, padded)
 
 
 def _softmax(chunk: Call) -> Softmax:

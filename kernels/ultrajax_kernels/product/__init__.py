@@ -10,7 +10,7 @@ from ultrajax_kernels import cards, instructions, mosaic
 from ultrajax_kernels.product import hopper, mma
 from ultrajax_kernels.product.plan import GROUP_ROWS, PIECE, TILE, Block, Plan, Tile
 
-__all__ = ["GROUP_ROWS", "PIECE", "TILE", "Tile", "tiled_product", "unsupported"]
+__all__ = ["GROUP_ROWS", "PIECE", "TILE", "Tile", "best_columns", "tiled_product", "unsupported"]
 
 
 def unsupported(rows: int, columns: int, depth: int, *sizes: int) -> str | None:
@@ -21,6 +21,11 @@ def unsupported(rows: int, columns: int, depth: int, *sizes: int) -> str | None:
             f"not {rows} x {depth} x {columns}"
         )
     return mosaic.unsupported(rows * depth, columns * depth, *sizes, oldest=cards.AMPERE)
+
+
+def best_columns(depth: int) -> int:
+    """The multiple to pad the columns to, where there are many."""
+    return TILE << (instructions.is_hopper() and hopper.is_wide(depth, epilogue_loads=False))
 
 
 def tiled_product(
@@ -38,6 +43,8 @@ def tiled_product(
 ) -> Any:
     """Runs `finish(product, tile, *operands, *outputs)` on each float32 tile of `left @ right`.
 
+    A tile has TILE columns, and TILE rows or half as many.
+
     Args:
         left: [M, K], in 16 bits.
         right: [K, N], or [N, K] if `transposed`.
@@ -50,10 +57,13 @@ def tiled_product(
             one below another, of which the e-th sums over pieces spans[e] to spans[e + 1] of K.
     """
     form = hopper if instructions.is_hopper() else mma
+    columns, depth = right.shape[-2:] if transposed else right.shape[:-3:-1]
+    wide = spans is None and columns % (2 * TILE) == 0 and form.is_wide(depth, prepare is not None)
     row_tiles = left.shape[0 if spans is None else 1] // TILE
     plan = Plan(
         row_tiles=row_tiles,
-        column_tiles=right.shape[-2 if transposed else -1] // TILE,
+        column_tiles=columns // (TILE << wide),
+        columns=TILE << wide,
         products=1 if spans is None else len(spans) - 1,
         left_transposed=spans is not None,
         right_transposed=transposed,

@@ -27,6 +27,10 @@ def resident_blocks() -> int:
     return card.multiprocessors * min(2, card.shared_memory // _BLOCK_BYTES)  # registers allow two
 
 
+def is_wide(depth: int, epilogue_loads: bool) -> bool:
+    return False
+
+
 def options(plan: Plan, dtype: Any) -> dict[str, Any]:
     """Those of `mosaic.kernel`."""
     scratch = plan.stages(STAGES, DEPTH, dtype) | {
@@ -86,7 +90,8 @@ def run(
 
     @pl.loop(0, turns)
     def _tile(turn: jax.Array) -> None:
-        tile = block.tile(turn, own, loaded)
+        row, column = block.locate(turn)
+        tile = Tile(pl.ds(row * TILE, TILE), column, own, loaded)
         prepare(tile)
         product = instructions.accumulate(lambda sums: multiply(turn, sums), (TILE, TILE))
         instructions.commit()

@@ -22,9 +22,9 @@ BAND = 16  # row tiles that go through all columns together, and so stay in the 
 class Tile(NamedTuple):
     """Where a tile lies, and the warpgroup's own shared memory."""
 
-    rows: Any  # a slice
+    rows: Any  # a slice of TILE rows, or of half as many
     column: jax.Array  # counted in tiles
-    buffers: Ref  # [2, TILE, PIECE]
+    buffers: Ref  # [2, rows, PIECE]
     loaded: Ref  # a barrier with one arrival for each buffer
 
     def piece(self, ref: Ref, index: int, pieces_per_tile: int) -> Ref:
@@ -47,24 +47,25 @@ class Tile(NamedTuple):
             instructions.copy_out(self.buffers.at[index], piece)
 
     def write(self, values: jax.Array, out: Ref) -> None:
-        """Stores values[TILE, TILE] in `out`'s type, through the buffers, which must be free."""
+        """Stores values[rows, TILE] in `out`'s type, through the buffers, which must be free."""
         for index in range(2):
             self.buffers[index] = values[:, index * PIECE : (index + 1) * PIECE].astype(out.dtype)
         self.store([self.piece(out, index, 2) for index in range(2)])
 
     def per_row(self, vector: Ref) -> jax.Array:
-        """The tile's rows of vector[M], as [TILE, TILE]."""
-        return _spread(vector.at[self.rows], 0)
+        """The tile's rows of vector[M], as [rows, TILE]."""
+        return _spread(vector.at[self.rows], 0, self.rows.size)
 
     def per_column(self, vector: Ref) -> jax.Array:
-        """The tile's columns of vector[N], as [TILE, TILE]."""
-        return _spread(vector.at[pl.ds(self.column * TILE, TILE)], 1)
+        """The tile's columns of vector[N], as [rows, TILE]."""
+        return _spread(vector.at[pl.ds(self.column * TILE, TILE)], 1, self.rows.size)
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     row_tiles: int
     column_tiles: int
+    columns: int  # of a turn's tile: TILE, or twice that
     products: int  # one below another; see `spans`
     left_transposed: bool
     right_transposed: bool
@@ -93,10 +94,10 @@ class Plan:
 
     def stages(self, count: int, depth: int, dtype: Any) -> dict[str, Any]:
         """The scratch types of `count` tiles of each operand, `depth` deep."""
-        across, along = (count, TILE, depth), (count, depth, TILE)
+        left, right = (depth, TILE), (depth, self.columns)
         return {
-            "lefts": matrices(along if self.left_transposed else across, dtype),
-            "rights": matrices(across if self.right_transposed else along, dtype),
+            "lefts": matrices((count, *(left if self.left_transposed else left[::-1])), dtype),
+            "rights": matrices((count, *(right[::-1] if self.right_transposed else right)), dtype),
         }
 
 
@@ -136,7 +137,7 @@ class Block:
         """Returns the function from a slice of the sum to the turn's parts of both operands."""
         plan, (row, column) = self.plan, self.locate(turn)
         own_row = row if plan.products == 1 else lax.rem(row, plan.row_tiles)
-        rows, columns = pl.ds(own_row * TILE, TILE), pl.ds(column * TILE, TILE)
+        rows, columns = pl.ds(own_row * TILE, TILE), pl.ds(column * plan.columns, plan.columns)
         matrix = () if self.groups is None else (self.groups[lax.div(row, GROUP_ROWS // TILE)],)
         return lambda depth: (
             self.left.at[(depth, rows) if plan.left_transposed else (rows, depth)],
@@ -144,10 +145,6 @@ class Block:
                 *matrix, *((columns, depth) if plan.right_transposed else (depth, columns))
             ],
         )
-
-    def tile(self, turn: Any, buffers: Ref, loaded: Ref) -> Tile:
-        row, column = self.locate(turn)
-        return Tile(pl.ds(row * TILE, TILE), column, buffers, loaded)
 
     def factors(self, left: Ref, right: Ref) -> tuple[Ref, Ref]:
         """A stage's tiles, as `Accumulator.add` takes them."""
@@ -165,6 +162,6 @@ def matrices(shape: tuple[int, ...], dtype: Any) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=mosaic.swizzled(columns, 2 * columns))
 
 
-def _spread(vector: Ref, axis: int) -> jax.Array:
+def _spread(vector: Ref, axis: int, rows: int) -> jax.Array:
     values = plgpu.load(vector, layout=instructions.TILE.reduce(1 - axis), optimized=False)
-    return plgpu.layout_cast(lax.broadcast_in_dim(values, (TILE, TILE), (axis,)), instructions.TILE)
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, (rows, TILE), (axis,)), instructions.TILE)

@@ -135,7 +135,7 @@ def differentiate(
             if half:
                 load(tile, saved, half)
             plgpu.barrier_wait(tile.loaded)
-            for top in (0, PIECE):  # a quarter of the tile at a time, to stay within the registers
+            for top in range(0, len(product), PIECE):  # a few rows at a time, for the registers
                 rows = slice(top, top + PIECE)
                 dhidden = product[rows, half * PIECE : (half + 1) * PIECE]
                 gate, kept = (tile.buffers[index, rows].astype(jnp.float32) for index in range(2))
