@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from ultrajax import buckets, commands
 from ultrajax.errors import UltrajaxError
+from ultrajax.loggers import LOGGERS
 from ultrajax.urls import redact
 
 
@@ -33,8 +34,7 @@ class _StandardError(logging.Handler):
 
 def main(argv: Sequence[str] | None = None) -> int:
     handler = _StandardError()
-    loggers = [logging.getLogger(name) for name in ("ultrajax", "ultrajax_kernels")]
-    for logger in loggers:
+    for logger in LOGGERS:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
         logger.propagate = False  # Orbax gives the root logger a handler, which would repeat us
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _say(f"ultrajax: A request to the bucket failed: {str(error) or type(error).__name__}")
         return 1
     finally:
-        for logger in loggers:
+        for logger in LOGGERS:
             logger.removeHandler(handler)
             logger.propagate = True
     return 0

@@ -13,11 +13,11 @@ from etils import epath
 
 from ultrajax import buckets
 from ultrajax.files import sync, write_atomically
+from ultrajax.loggers import LOGGERS
 from ultrajax.runs import layout
 from ultrajax.runs.files import reporting_write_errors
 from ultrajax.urls import redact
 
-_PACKAGES = ("ultrajax", "ultrajax_kernels")
 _TEXT_FILES = (layout.METRICS, layout.SAMPLES, layout.LOG)
 _SAMPLE_HEADING = re.compile(rb"^===== step (\d+) =====$", re.MULTILINE)
 
@@ -107,8 +107,8 @@ def keeping_early_messages() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _attached(handler: logging.Handler) -> Iterator[None]:
-    for name in _PACKAGES:
-        logging.getLogger(name).addHandler(handler)
+    for logger in LOGGERS:
+        logger.addHandler(handler)
     try:
         yield
     finally:
@@ -116,8 +116,8 @@ def _attached(handler: logging.Handler) -> Iterator[None]:
 
 
 def _detach(handler: logging.Handler) -> None:
-    for name in _PACKAGES:
-        logging.getLogger(name).removeHandler(handler)
+    for logger in LOGGERS:
+        logger.removeHandler(handler)
 
 
 class _EarlyMessages(logging.Handler):
