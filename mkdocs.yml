@@ -26,42 +26,49 @@ plugins:
             filters: ["!^_"]
 
 nav:
-  - Your first model: index.md
+  - Tutorial:
+      - Your first model: index.md
   - How to:
       - Pre-train: pretrain.md
-      - Tune on conversations: chat.md
-      - Tune with adapters: lora.md
-      - Align and distil: tasks.md
-      - Scale out: scaling.md
+      - Tune: tune.md
+      - Align or distil: align.md
+      - Scale out: scale.md
+      - Add a mixer: extending.md
+  - More guides:
+      - Generate and evaluate: inference.md
+      - Import and export: huggingface.md
       - Fit a large model: memory.md
       - Train in float8: float8.md
       - Reach a loss sooner: recipe.md
       - Choose hardware: planning.md
       - Sweep and compare: sweeps.md
       - Train in stages: stages.md
-      - Generate and evaluate: inference.md
-      - Import and export: huggingface.md
       - Train from Python: python.md
-      - Add a mixer or a kernel: extending.md
       - Use Colab: colab.md
       - Use Cloud TPU: tpu.md
-      - Use many machines: hosts.md
-  - Troubleshooting: troubleshooting.md
+  - Troubleshooting:
+      - By symptom: troubleshooting.md
   - Reference:
       - Configuration: configuration.md
       - Keys: keys.md
       - Python: api.md
       - Data: data.md
       - Corpora: corpora.md
+      - Conversations: chat.md
       - Cellular automata: universality.md
       - Models: models.md
       - Experts and routing: routing.md
       - Dragon's options: options.md
+      - LoRA: lora.md
+      - Tasks: tasks.md
       - Training methods: methods.md
       - Runs: runs.md
       - Reliability: reliability.md
+      - Parallelism: scaling.md
+      - Processes and buckets: hosts.md
       - Performance: performance.md
       - burn_dragon and ULTRATHINK: compatibility.md
+      - Working on ultrajax: development.md
   - Kernels:
       - The library: kernels.md
       - Attention: kernels/attention.md

@@ -1,4 +1,4 @@
-"""Teaches a model a teacher's probabilities for the replies in your file: see docs/tasks.md.
+"""Teaches a model a teacher's probabilities for the replies in your file: see docs/align.md.
 
 The student and the tokenizer are those of `training.init_checkpoint_path`. The rate suits
 students of 100M to 500M parameters.

@@ -1,4 +1,4 @@
-"""Teaches a chat model to prefer each record's `chosen` reply: see docs/tasks.md.
+"""Teaches a chat model to prefer each record's `chosen` reply: see docs/align.md.
 
 The model and the tokenizer are those of `training.init_checkpoint_path`. The rate suits training
 all the weights of 100M to 1B parameters; adapters want about ten times as much.

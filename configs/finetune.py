@@ -1,4 +1,4 @@
-"""Teaches a model the conversations in your file: see docs/chat.md.
+"""Teaches a model the conversations in your file: see docs/tune.md.
 
 The model and the tokenizer are those of the run in `training.init_checkpoint_path`, which
 `ultrajax import` can make from a Hub model. The rate suits models of 100M to 500M parameters.

@@ -1,4 +1,4 @@
-"""Teaches a chat model to reach each record's numeric `answer`: see docs/tasks.md.
+"""Teaches a chat model to reach each record's numeric `answer`: see docs/align.md.
 
 The model and the tokenizer are those of `training.init_checkpoint_path`. A step samples 8
 completions of each of 8 prompts. Adapters want about ten times the rate.

@@ -1,4 +1,4 @@
-"""Teaches low-rank adapters the conversations in your file: see docs/lora.md.
+"""Teaches low-rank adapters the conversations in your file: see docs/tune.md.
 
 As `finetune`, but the model stays frozen. Adapters, of rank 16 by default, take about ten times
 its learning rate.
