@@ -1,7 +1,4 @@
-"""The gated delta rule through the Triton kernels of flash-linear-attention (fla-core).
-
-On Hopper with Triton 3.4 to 3.7.0, its backward pass also needs the package tilelang.
-"""
+"""The gated delta rule through the Triton kernels of flash-linear-attention (fla-core)."""
 
 import torch
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule

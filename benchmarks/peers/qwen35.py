@@ -52,7 +52,10 @@ def shifted_convolution(x: Tensor, weight: Tensor, *_: Any, **__: Any) -> Tensor
 def measure(device: str, *, rows: int, length: int, layers: int, **sizes: Any) -> Measurement:
     """`sizes` are arguments of `Qwen3_5TextConfig`."""
     if device == "cuda":
-        import fla.ops.gated_delta_rule  # noqa: F401  (or transformers takes its slow form)
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+        # Under PyTorch 2.11's compiler, transformers would take its slow form.
+        modeling.torch_chunk_gated_delta_rule = chunk_gated_delta_rule
     modeling.causal_conv1d_fn = shifted_convolution
     with torch.device(device):
         model = Qwen35(layers, **sizes)
