@@ -1,12 +1,14 @@
 # Every target sets up .venv first, so a fresh clone needs only Python 3.11-3.13 and make.
 #   make train [CONFIG=llama124m] [ARGS="--config.training.max_iters=100"]
 #   make test [ARGS="-k resume"]    make test-slow    make benchmark [ARGS="llama124m --profile"]
+#   make test-near [MINUTES=18] [ARGS=--base=main]    the slow tests nearest to a change
 #   make docs    builds the manual in build/site
 # EXTRAS=wandb,plot installs more extras; PYTHON=/path/to/python chooses the interpreter of .venv.
 
 export CONFIG = quickstart
 ARGS =
 EXTRAS =
+MINUTES = 18
 PYTHON =
 
 BIN := .venv/bin
@@ -24,7 +26,7 @@ installed = .venv/installed-$(subst $(space),$(comma),$(or $(sort $(1) $(ACCELER
 # Neighbouring tests share compiled programs, and `worksteal` keeps most of them in one worker.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: train install lint test test-slow benchmark docs
+.PHONY: train install lint test test-slow test-near benchmark docs
 
 train: $(call installed)
 	$(BIN)/python -m ultrajax.main --config="$$CONFIG" $(ARGS)
@@ -42,6 +44,10 @@ test: lint
 
 test-slow: $(call installed,dev)
 	$(PYTEST) -m slow $(ARGS)
+
+# The workers take one test at a time, so that the tests start in the selection's order.
+test-near: $(call installed,dev)
+	$(PYTEST) --dist load --maxschedchunk 1 -m slow -p tests.selection --minutes=$(MINUTES) $(ARGS)
 
 benchmark: $(call installed)
 	$(BIN)/python -m benchmarks $(ARGS)
