@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 import ultrajax
-from benchmarks.stepping import Stepper
+from benchmarks.stepping import Stepper, random_batch
 from benchmarks.threads import compilers
 from ultrajax import runtime
 from ultrajax.config import Config
@@ -73,7 +73,7 @@ class Trial:
 
     def step_ms(self) -> float:
         """Timed apart from the run, so that neither data nor validation counts."""
-        return self._stepper.step_ms(self.program.place(self.validation[0]))
+        return self._stepper.step_ms(random_batch(self.program))
 
 
 def compile_trials(names: Sequence[str], overrides: Sequence[str] = ()) -> dict[str, Trial]:

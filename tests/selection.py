@@ -67,7 +67,7 @@ def ordered(distances, commit):
     So a wide change cannot keep the far tests from ever running.
     """
     rotating = sorted(distances, key=lambda id: hashlib.sha256(f"{commit}{id}".encode()).digest())
-    near = sorted(reversed(rotating), key=distances.get)
+    near = sorted(rotating, key=distances.get)
     turns, order = [iter(near)] * NEAR_PER_ROTATING + [iter(rotating)], {}
     while len(order) < len(distances):
         order[next(id for id in turns[len(order) % len(turns)] if id not in order)] = None

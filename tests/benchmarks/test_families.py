@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from benchmarks import families, scaling
+from tests.benchmarks.runs import short_run
+from ultrajax import train
 from ultrajax.models.blueprint import Blueprint
 
 
@@ -14,12 +16,12 @@ def test_the_families_are_alike_in_size():
 @pytest.mark.slow
 def test_a_run_that_misses_the_target_is_reported_and_fails(tmp_path, capsys):
     pytest.importorskip("matplotlib")
-    keys = ["dataset.type=dummy", "model.vocab_size=32", "model.n_embd=8", "training.max_iters=2"]
-    keys += ["training.block_size=8", "training.batch_size=2", "dataset.val_samples=2"]
+    keys = short_run(tmp_path)
     plot = tmp_path / "families.png"
     assert families.main([*keys, "--family=Dragon", f"--plot={plot}"]) == 1
     row = capsys.readouterr().out.splitlines()[-1].split(" | ")
-    assert float(row[3]) == pytest.approx(np.log(32), abs=0.2)
+    expected = train(families.family_config("Dragon", keys)).val_loss
+    assert float(row[3]) == pytest.approx(expected, abs=1e-3)
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 

@@ -1,9 +1,10 @@
 import json
 
-import numpy as np
 import pytest
 
 from benchmarks import options
+from tests.benchmarks.runs import short_run
+from ultrajax import train
 
 
 def test_every_run_differs_from_the_others():
@@ -36,11 +37,11 @@ def test_a_file_of_another_kind_is_refused_and_kept(tmp_path):
 
 @pytest.mark.slow
 def test_runs_are_measured_side_by_side(tmp_path):
-    keys = ["dataset.type=dummy", "model.vocab_size=32", "model.n_embd=8", "training.max_iters=2"]
-    keys += ["training.block_size=8", "training.batch_size=2", "dataset.val_samples=2"]
-    path = tmp_path / "options.json"
+    keys, path = short_run(tmp_path), tmp_path / "options.json"
     flags = ["--run=dragon", "--run=dragon_reseeded", "--jobs=2", f"--output={path}"]
-    assert options.main([*keys, "model.n_layer=1", *flags]) == 0
-    first, second = json.loads(path.read_text()).values()
-    assert first["loss"] != second["loss"] == pytest.approx(np.log(32), abs=0.2)
-    assert first["step_ms"] > 0
+    assert options.main([*keys, *flags]) == 0
+    measured = json.loads(path.read_text())
+    expected = train(options.row_config("dragon", keys)).val_loss
+    assert measured["dragon"]["loss"] == pytest.approx(expected, abs=2e-4)
+    assert measured["dragon_reseeded"]["loss"] != measured["dragon"]["loss"]
+    assert measured["dragon"]["step_ms"] > 0

@@ -47,7 +47,7 @@ def one_multiprocessor(monkeypatch):
     ("card", "queries", "keys", "width", "names"),
     [
         ("h100", 100, 150, 64, "segments dropout scale"),
-        slow("h100", 130, 130, 128, "window"),
+        ("h100", 130, 130, 128, "window"),
         slow("h100", 256, 256, 64, ""),
         slow("h100", 64, 64, 128, "blind"),
         slow("h100", 100, 100, 256, "segments"),

@@ -14,11 +14,13 @@ from ultrajax_kernels.causal_conv import causal_conv
 
 
 def definition(inputs, starts):
-    y, history = np.empty_like(inputs["x"]), inputs["history"].copy()
+    rows, _, channels = inputs["x"].shape
+    empty = np.zeros((rows, len(inputs["kernel"]) - 1, channels), inputs["x"].dtype)
+    y, history = np.empty_like(inputs["x"]), inputs.get("history", empty).copy()
     for row, t in np.ndindex(starts.shape):
         window = np.vstack([history[row] * ~starts[row, t], inputs["x"][row, t]])
         y[row, t], history[row] = (window * inputs["kernel"]).sum(0) + inputs["bias"], window[1:]
-    return y / (1 + np.exp(-y)), history
+    return y / (1 + np.exp(-y)), history if "history" in inputs else None
 
 
 @pytest.mark.parametrize("backend", ["reference", "xla"])
@@ -31,14 +33,18 @@ def test_values_and_gradients_match_float64(backend, sizes):
 
 
 @needs_pallas
-def test_the_kernel_matches_float64(monkeypatch):
+@pytest.mark.parametrize(("tokens", "history"), [(9, True), (8, False)])
+def test_the_kernel_matches_float64(tokens, history, monkeypatch):
+    """With no history and no padding, as in training, the kernel reads past both ends of a row."""
     from ultrajax_kernels.causal_conv import gpu
 
     monkeypatch.setattr(gpu, "BLOCK_TOKENS", 4)
     monkeypatch.setattr(gpu, "GROUP", 2)
-    starts = np.arange(9)[None] == 5
+    starts = np.arange(tokens)[None] == 5
     program = differentiated(lambda x: causal_conv(**x, starts=starts, backend="pallas"))
-    inputs = random_inputs((1, 9, 5, 3), np.float32)
+    inputs = random_inputs((1, tokens, 5, 3), np.float32)
+    if not history:
+        del inputs["history"]
     with support.interpreting_gpu():
         assert_matches_float64(program, lambda x: definition(x, starts), inputs, 1e-5)
 

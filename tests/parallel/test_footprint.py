@@ -30,6 +30,7 @@ def traffic(program):
     [
         (layout(4), 1),
         (layout(4, fsdp=True), 4),
+        (layout(2, context=2, fsdp=True), 4),
         (layout(2, 2), 2),
         (layout(2, 2, fsdp=True, stages=2), 8),
         (layout(stages=2, virtual_stages_per_rank=2), 2),

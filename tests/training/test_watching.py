@@ -17,9 +17,9 @@ from ultrajax.models.context import Context
 OTHER = "not to be is that\n" * 5
 
 
-@pytest.fixture(scope="module", params=[False, pytest.param(True, marks=pytest.mark.slow)])
-def run(request, tmp_path_factory):
-    """Two plain steps, and then three with an average and a named set."""
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Two plain steps, and then three with an average and a named set, the last resumed."""
     folder = tmp_path_factory.mktemp("watched")
     (folder / "other.txt").write_text(OTHER)
     keys = {"training.checkpoint_interval_iters": 1, "training.keep_checkpoints": 9}
@@ -29,8 +29,7 @@ def run(request, tmp_path_factory):
         "training.ema_decay": 0.5,
         "dataset.validation_sets": [{"name": "other", "source": source}],
     }
-    if request.param:  # with a resume in between
-        train(config_in(folder, "run", keys | {"training.stop_at_step": 4}))
+    train(config_in(folder, "run", keys | {"training.stop_at_step": 4}))
     return train(config_in(folder, "run", keys | {"training.stop_at_step": 5})).run_dir
 
 

@@ -104,6 +104,16 @@ def teacher(tmp_path_factory):
     return str(train(config_of(folder, {"type": "next_token"}, keys, model=model)).run_dir)
 
 
+def test_distillation_weighs_the_divergence_against_the_text(tmp_path, teacher):
+    task = {"type": "distill", "teacher": teacher, "temperature": 3.0, "text_weight": 0.25}
+    program, data = opened(config_of(tmp_path, task, {"model.n_layer": 1}))
+    state = moved(program)
+    figures = jax.device_get(program.compile_step()(state, first_inputs(program, data, state))[1])
+    assert figures["kl"] > 1e-3
+    expected = 0.75 * 3**2 * figures["kl"] + 0.25 * figures["text_loss"]
+    assert figures["loss"] == pytest.approx(expected, rel=1e-5)
+
+
 @slow
 def test_distillation_never_holds_all_logits(tmp_path, teacher):
     sizes = {"model.vocab_size": 2**16, "training.block_size": 128, "training.batch_size": 64}
