@@ -198,8 +198,8 @@ def test_xla_form_keeps_no_state_per_token():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"read": np.zeros((1, 4, 2))}, r"read has shape \(1, 4, 2\), not \(1, 4, 3\)"),
-        ({"state": np.zeros((1, 3, 5))}, "state has shape"),
+        ({"read": np.zeros((1, 4, 2))}, r"read must have shape \(1, 4, 3\), not \(1, 4, 2\)"),
+        ({"state": np.zeros((1, 3, 5))}, "state must have shape"),
         ({"v": np.zeros((4, 5))}, "needs v"),
         ({"starts": np.zeros((1, 4), np.int32)}, "starts must be bool"),
     ],

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from ultrajax_kernels import dropout
+from ultrajax_kernels.shapes import require_shape
 
 _DISTANCE_BITS = 22  # of a dropout element; the other 10 hold the head
 
@@ -60,9 +61,7 @@ class Call:
                 raise ValueError(f"q_{name} and k_{name} must be given together")
         for names, shape in ((PER_QUERY, q.shape[:2]), (PER_KEY, k.shape[:2])):
             for name in names:
-                value = getattr(self, name)
-                if value is not None and value.shape != shape:
-                    raise ValueError(f"{name} must have shape {shape}, not {value.shape}")
+                require_shape(name, getattr(self, name), shape)
         if self.window is not None and self.window < 1:
             raise ValueError(f"window must be at least 1, not {self.window}")
         if self.dropout_rate and self.dropout_seeds is None:

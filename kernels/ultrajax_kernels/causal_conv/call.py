@@ -5,6 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from ultrajax_kernels.shapes import require_shape
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +30,7 @@ class Call:
             "starts": (rows, tokens),
         }
         for name, shape in expected.items():
-            if (value := getattr(self, name)) is not None and value.shape != shape:
-                raise ValueError(f"{name} must have shape {shape}, not {value.shape}")
+            require_shape(name, getattr(self, name), shape)
 
     def inputs(self) -> jax.Array:
         """[B, K - 1 + T, C]: the history, then x."""

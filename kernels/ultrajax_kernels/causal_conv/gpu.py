@@ -15,8 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ultrajax_kernels import cards, mosaic
 from ultrajax_kernels.causal_conv.call import Call
+from ultrajax_kernels.fast_math import sigmoid
 from ultrajax_kernels.padding import pad, round_up
-from ultrajax_kernels.selective_scan.gpu_tile import sigmoid
 
 THREADS = 128
 WIDEST_BLOCK = 512  # channels

@@ -6,6 +6,7 @@ import jax
 from jax.typing import ArrayLike
 
 from ultrajax_kernels.dragon.drive import Drive
+from ultrajax_kernels.shapes import require_shape
 
 CODES = ("rope", "pope", "alibi")
 _STATIC = {"static": True}
@@ -39,11 +40,13 @@ class Read:
         if self.chunk_size is not None and self.chunk_size < 1:
             raise ValueError(f"chunk_size must be at least 1, not {self.chunk_size}")
         keys = 2 * neurons if self.code == "pope" else neurons
-        _expect(self, "positions", (rows, tokens), (1, tokens))
-        _expect(self, "fractions", (neurons // 2 if self.code == "rope" else neurons,))
-        _expect(self, "log_decay", (heads,))
-        _expect(self, "state", (rows, heads, keys, width))
-        _expect(self, "starts", (rows, tokens))
+        require_shape("positions", self.positions, (rows, tokens), (1, tokens))
+        require_shape(
+            "fractions", self.fractions, (neurons // 2 if self.code == "rope" else neurons,)
+        )
+        require_shape("log_decay", self.log_decay, (heads,))
+        require_shape("state", self.state, (rows, heads, keys, width))
+        require_shape("starts", self.starts, (rows, tokens))
 
 
 @jax.tree_util.register_dataclass
@@ -68,10 +71,10 @@ class Gate:
         rows, tokens, width, heads, neurons = _sizes(self.u, self.encoder)
         if self.dropout_rate and self.dropout_seeds is None:
             raise ValueError("a dropout_rate above 0 needs dropout_seeds")
-        _expect(self, "read", (rows, heads, tokens, width), (rows, 1, tokens, width))
-        _expect(self, "encoder_v", (heads, width, neurons))
-        _expect(self, "decoder", (heads, neurons, width))
-        _expect(self, "dropout_seeds", (rows, tokens))
+        require_shape("read", self.read, (rows, heads, tokens, width), (rows, 1, tokens, width))
+        require_shape("encoder_v", self.encoder_v, (heads, width, neurons))
+        require_shape("decoder", self.decoder, (heads, neurons, width))
+        require_shape("dropout_seeds", self.dropout_seeds, (rows, tokens))
 
 
 def _sizes(u: jax.Array, encoder: jax.Array) -> tuple[int, ...]:
@@ -80,11 +83,3 @@ def _sizes(u: jax.Array, encoder: jax.Array) -> tuple[int, ...]:
         shapes = f"u is {u.shape} and encoder {encoder.shape}"
         raise ValueError(f"Dragon takes u[B, T, D] with T > 0 and encoder[H, D, N], but {shapes}")
     return (*u.shape, encoder.shape[0], encoder.shape[2])
-
-
-def _expect(call: Read | Gate, name: str, *shapes: tuple[int, ...]) -> None:
-    value = getattr(call, name)
-    if value is not None and value.shape not in shapes:
-        raise ValueError(
-            f"{name} must have shape {' or '.join(map(str, shapes))}, not {value.shape}"
-        )

@@ -5,6 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from ultrajax_kernels.shapes import require_shape
+
 NORM_EPS = 1e-6
 
 
@@ -60,5 +62,4 @@ class Call:
             "starts": v.shape[:2],
         }
         for name, shape in expected.items():
-            if (value := getattr(self, name)) is not None and value.shape != shape:
-                raise ValueError(f"{name} must have shape {shape}, not {value.shape}")
+            require_shape(name, getattr(self, name), shape)

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from ultrajax_kernels.shapes import require_shape
 from ultrajax_kernels.varying import vary_like
 
 AXES = {
@@ -52,9 +53,7 @@ class Call:
             )
         sizes = dict(zip("BTIS", self.sizes, strict=True))
         for name, axes in AXES.items():
-            array, shape = getattr(self, name), tuple(sizes[axis] for axis in axes)
-            if array is not None and array.shape != shape:
-                raise ValueError(f"selective_scan: {name} has shape {array.shape}, not {shape}")
+            require_shape(name, getattr(self, name), tuple(sizes[axis] for axis in axes))
         if self.starts is not None and self.starts.dtype != bool:
             raise ValueError(f"selective_scan: starts must be bool, not {self.starts.dtype}")
 

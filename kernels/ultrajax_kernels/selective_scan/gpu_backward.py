@@ -13,18 +13,16 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ultrajax_kernels.fast_math import LOG2_E, sigmoid, softplus
 from ultrajax_kernels.selective_scan.call import Call
 from ultrajax_kernels.selective_scan.gpu_forward import advance
 from ultrajax_kernels.selective_scan.gpu_tile import (
     CUT_WIDTH,
     LANES,
-    LOG2_E,
     WARPS,
     Refs,
     Tile,
     barrier,
-    sigmoid,
-    softplus,
     stages,
 )
 

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ultrajax_kernels.fast_math import silu
 from ultrajax_kernels.selective_scan.call import Call
-from ultrajax_kernels.selective_scan.gpu_tile import LANES, WARPS, Refs, Tile, barrier, silu
+from ultrajax_kernels.selective_scan.gpu_tile import LANES, WARPS, Refs, Tile, barrier
 
 
 def forward(

@@ -17,11 +17,11 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ultrajax_kernels import backends, cards, mosaic
+from ultrajax_kernels.fast_math import LOG2_E, silu, softplus
 from ultrajax_kernels.selective_scan.call import Call
 
 WARPS, LANES = 4, 32
 CUT_WIDTH = 8  # copies of a token's boundary mark, so that each thread can fetch one of a chunk's
-LOG2_E = math.log2(math.e)
 Refs = dict[str, Any]
 
 
@@ -272,20 +272,3 @@ def barrier() -> None:
     """Waits for the block's other threads. The interpreter runs them as one."""
     if not backends.current_target().interpret:
         plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
-
-
-def sigmoid(x: jax.Array) -> jax.Array:
-    root = jax.lax.rsqrt(1 + jnp.exp2(-LOG2_E * x))  # one instruction, unlike a division
-    return root * root
-
-
-def silu(x: jax.Array) -> jax.Array:
-    return x * sigmoid(x)
-
-
-def softplus(x: jax.Array) -> jax.Array:
-    z = jnp.exp2(-LOG2_E * jnp.abs(x))
-    # The fast logarithm has an absolute error, which would swamp small step sizes.
-    series = z * (1 + z * (z * (1 / 3) - 0.5))
-    positive = jnp.where(x > 0, x, 0)  # Mosaic's maximum is an instruction that Turing lacks
-    return positive + jnp.where(z < 0.02, series, jnp.log(1 + z))

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ultrajax_kernels.shapes import require_shape
+
 
 class TrapezoidalState(NamedTuple):
     """What Mamba-3 carries from one token to the next, all in float32."""
@@ -71,8 +73,7 @@ class Call:
             kind = "a TrapezoidalState" if self.trapezoid else "an array"
             raise ValueError(f"state must be {kind}, not {type(self.state).__name__}")
         for name, (value, shape) in self._expected_shapes().items():
-            if value is not None and value.shape != shape:
-                raise ValueError(f"{name} must have shape {shape}, not {value.shape}")
+            require_shape(name, value, shape)
         if self.trapezoid and not 1 <= self.trapezoid.rate.shape[2] <= write.shape[3] // 2:
             pairs, size = self.trapezoid.rate.shape[2], write.shape[3]
             raise ValueError(f"rate must turn 1 to S / 2 pairs, but M is {pairs} and S {size}")
