@@ -64,10 +64,15 @@ class ModelFiles:
 
 def _cached_revision(repository: str) -> str | None:
     """The commit that the Hub's cache takes for `main`. A download by commit does not move it."""
-    from huggingface_hub import constants
+    import huggingface_hub
 
-    ref = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "refs", "main")
-    return ref.read_text().strip() if os.path.isfile(ref) else None
+    with contextlib.suppress(FileNotFoundError, ValueError):  # not cached, or no id of the Hub's
+        # No file is asked for, so a snapshot that lacks some will do.
+        snapshot = huggingface_hub.snapshot_download(
+            repository, local_files_only=True, ignore_patterns="*"
+        )
+        return Path(snapshot).name
+    return None
 
 
 def _is_cached(repository: str, name: str) -> bool:
