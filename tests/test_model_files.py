@@ -2,11 +2,11 @@
 
 import hashlib
 import http.server
-import threading
 
 import pytest
 from huggingface_hub import constants
 
+from tests.loopback import LoopbackServer
 from ultrajax.errors import InputError
 from ultrajax.model_files import CONFIG, ModelFiles
 
@@ -37,8 +37,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.commits, url = [OLD], f"http://127.0.0.1:{server.server_port}"
+    with LoopbackServer(Handler) as server:
+        server.commits, url = [OLD], server.url
         for name, value in {
             "ENDPOINT": url,
             "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
@@ -48,9 +48,7 @@ def hub(tmp_path, monkeypatch):
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
-        server.shutdown()
 
 
 def commit_of(name, files=None):

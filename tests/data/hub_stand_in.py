@@ -15,13 +15,13 @@ import http.server
 import io
 import json
 import re
-import sys
-import threading
 import urllib.parse
 from typing import ClassVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from tests.loopback import LoopbackServer
 
 RATE_LIMITS = {"api": 500, "resolvers": 3000}  # requests in a window of five minutes
 _PAGE = 1000
@@ -86,13 +86,12 @@ def file_bytes(name, records):
     return "".join(f"{line}\n" for line in lines).encode()
 
 
-class HubStandIn(http.server.ThreadingHTTPServer):
+class HubStandIn(LoopbackServer):
     """Serves `root`/OWNER/NAME/PATH as dataset repositories, and `root`/PATH at /files/PATH."""
 
     def __init__(self, root):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.root = root
-        self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {"HF_ENDPOINT": self.url, "HF_TOKEN": "anonymous"}
         self.token = None  # if set, requests without it are refused
         self.faults = []  # for the next GETs of files: an HTTP status, or "cut"
@@ -103,18 +102,6 @@ class HubStandIn(http.server.ThreadingHTTPServer):
         self.serves_ranges = True
         self.requests = collections.Counter()  # of this window, by kind; clear it to begin another
         self.limited = 0  # requests that were answered with 429
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, request, client_address):
-        if not isinstance(sys.exception(), ConnectionError):  # readers hang up when they seek
-            super().handle_error(request, client_address)
 
     def add(self, repository, name, records):
         path = self.root / repository / name

@@ -4,12 +4,12 @@ import logging
 import subprocess
 import sys
 import sysconfig
-import threading
 
 import numpy as np
 import pytest
 
 from tests.data.helpers import join, scored_tokens, take
+from tests.loopback import LoopbackServer
 from ultrajax import registry
 from ultrajax.data import encoding, text_files
 from ultrajax.errors import InputError, UltrajaxError
@@ -84,11 +84,9 @@ def server():
             self.end_headers()
             self.wfile.write(PLAY[:50] if self.path == "/cut" else PLAY)
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as instance:
-        instance.requests, instance.url = 0, f"http://127.0.0.1:{instance.server_port}"
-        threading.Thread(target=instance.serve_forever, args=(0.01,), daemon=True).start()
+    with LoopbackServer(Handler) as instance:
+        instance.requests = 0
         yield instance
-        instance.shutdown()
 
 
 def test_shakespeare_is_downloaded_once(open_dataset, server):

@@ -18,6 +18,8 @@ import urllib.request
 
 import google_crc32c
 
+from tests.loopback import LoopbackServer
+
 BUCKET = "stand-in"
 _DATE = "2020-01-01T00:00:00.000Z"
 
@@ -86,7 +88,7 @@ class _FolderClient:
         return pages()
 
 
-class BucketStandIn(http.server.ThreadingHTTPServer):
+class BucketStandIn(LoopbackServer):
     """`objects` holds the one bucket, name -> bytes. What matches `refused` gets `refusal`.
 
     With a hierarchical namespace an object's `folders` are made with it, and stay when it goes.
@@ -96,13 +98,12 @@ class BucketStandIn(http.server.ThreadingHTTPServer):
     request_queue_size = 128
 
     def __init__(self, empty_folder):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.objects, self.generations, self.uploads = {}, {}, {}
         self.folders, self.placeholders = set(), False
         self.refused, self.refusal = None, 403
         self.numbers, self.lock = itertools.count(1), threading.Lock()
         host = f"127.0.0.1:{self.server_port}"
-        self.url = f"http://{host}"
         self.environment = {
             "STORAGE_EMULATOR_HOST": self.url,
             "TENSORSTORE_GCS_HTTP_URL": self.url,
@@ -115,18 +116,6 @@ class BucketStandIn(http.server.ThreadingHTTPServer):
             "NO_GCE_CHECK": "true",
             **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), host),
         }
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, request, address):
-        if not isinstance(sys.exception(), ConnectionError):  # clients get killed
-            super().handle_error(request, address)
 
     def copy_to(self, prefix, folder):
         for name, content in list(self.objects.items()):
