@@ -11,8 +11,8 @@ from ultrajax.config import Config, changed_keys, idle_keys, schema
 from ultrajax.config.base import Section
 from ultrajax.config.loading import revised
 from ultrajax.config.overrides import override_layers
-from ultrajax.runs.directory import read_config, read_info
 from ultrajax.runs.launch import resolve_launch
+from ultrajax.runs.layout import read_config, read_info
 from ultrajax.runs.resume import check_resume
 from ultrajax.training.fitting import Fitter
 from ultrajax.training.trainer import available_devices

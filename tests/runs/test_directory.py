@@ -9,8 +9,9 @@ import pytest
 
 from tests.runs.helpers import IDENTITY, launched, make_config, make_run, snapshot, state
 from ultrajax.errors import InputError, UltrajaxError
-from ultrajax.runs.directory import open_run, read_config, read_info
+from ultrajax.runs.directory import open_run
 from ultrajax.runs.launch import resolve_launch
+from ultrajax.runs.layout import read_config, read_info
 from ultrajax.runs.lock import take_lock
 
 

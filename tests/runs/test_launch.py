@@ -12,8 +12,8 @@ from tests.runs.helpers import (
     state,
 )
 from ultrajax.errors import InputError
-from ultrajax.runs.directory import read_config
 from ultrajax.runs.launch import Launch, resolve_launch
+from ultrajax.runs.layout import read_config
 from ultrajax.runs.resume import check_resume
 
 IF_PRESENT = "resume_latest_checkpoint_if_present"

@@ -12,7 +12,7 @@ import pytest
 from tests.support import assert_same_run, logged, saved_arrays, tiny_program
 from tests.training.runs import STEPS, config_in
 from ultrajax import Callback, InputError, load_run, train
-from ultrajax.runs.directory import read_info
+from ultrajax.runs.layout import read_info
 from ultrajax.runs.report import rows_of
 from ultrajax.training.planning import plan
 from ultrajax.training.preview import training_rows

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.linear import EncodedMatrix
 from ultrajax.models.lora import Lora
-from ultrajax.runs.directory import read_config, read_info
+from ultrajax.runs.layout import read_config, read_info
 from ultrajax.runs.lookup import CheckpointRef
 
 

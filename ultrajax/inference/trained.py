@@ -33,7 +33,7 @@ from ultrajax.inference.text import encode_pair, printable
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.weights import Params
 from ultrajax.parallel.sharding import Partitioner
-from ultrajax.runs.directory import read_config, read_info, tokenizer_dir
+from ultrajax.runs.layout import read_config, read_info, tokenizer_dir
 from ultrajax.runs.lookup import CheckpointRef, read_checkpoint
 
 _LONGEST_REPLY = 1024  # unless generation.max_tokens is set

@@ -1,4 +1,4 @@
-"""The run directory of a live trainer, and what others read from one."""
+"""The run directory of a live trainer."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ultrajax.runs import layout, retention
 from ultrajax.runs.checkpoints import Checkpoints
 from ultrajax.runs.files import absolute, entries, remove, reporting_write_errors, write_json
 from ultrajax.runs.launch import Launch, resolve_launch, saved_steps
-from ultrajax.runs.layout import read_config, read_info, tokenizer_dir
+from ultrajax.runs.layout import read_info, tokenizer_dir
 from ultrajax.runs.lock import take_lock
 from ultrajax.runs.logs import Logs
 from ultrajax.runs.metrics import JsonLinesWriter, MetricWriters, TensorBoardWriter
@@ -32,8 +32,6 @@ from ultrajax.runs.trackers import Trackers
 
 if TYPE_CHECKING:
     from ultrajax.config import Config
-
-__all__ = ["RunDirectory", "open_run", "read_config", "read_info", "tokenizer_dir"]
 
 logger = logging.getLogger(__name__)
 

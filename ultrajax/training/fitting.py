@@ -11,8 +11,8 @@ from ultrajax.errors import InputError
 from ultrajax.optim.custom import OptimizerFactory
 from ultrajax.parallel.layout import Layout
 from ultrajax.parallel.mesh import Device
-from ultrajax.runs.directory import read_config, read_info
 from ultrajax.runs.launch import CheckpointRef
+from ultrajax.runs.layout import read_config, read_info
 from ultrajax.training.autotune import largest_fit
 from ultrajax.training.batch_split import (
     largest_divisor,

@@ -17,8 +17,8 @@ from ultrajax.models.lora import Lora, factor_names
 from ultrajax.models.weights import Params, Weight
 from ultrajax.parallel.padding import padded
 from ultrajax.runs.checkpoints import require_shapes, restore
-from ultrajax.runs.directory import read_info
 from ultrajax.runs.launch import CheckpointRef, Launch
+from ultrajax.runs.layout import read_info
 from ultrajax.runs.slices import stored_arrays
 
 logger = logging.getLogger(__name__)

@@ -25,8 +25,9 @@ from ultrajax.optim.schedules import announce_shortened_warmup
 from ultrajax.parallel.mesh import available_devices
 from ultrajax.parallel.process_group import ProcessGroup
 from ultrajax.parallel.processes import joined, require_alike
-from ultrajax.runs.directory import RunDirectory, open_run, tokenizer_dir
+from ultrajax.runs.directory import RunDirectory, open_run
 from ultrajax.runs.launch import Launch, launch_config, resolve_launch
+from ultrajax.runs.layout import tokenizer_dir
 from ultrajax.runs.logs import keeping_early_messages
 from ultrajax.runs.pinning import pinning_for_saves
 from ultrajax.runs.resume import check_resume, history
@@ -40,6 +41,7 @@ from ultrajax.training.memory import device_memory, out_of_memory_advice, requir
 from ultrajax.training.monitor import Monitor
 from ultrajax.training.program import Program
 from ultrajax.training.program_cache import ProgramCache
+from ultrajax.training.rate_jump import without_rate_jump
 from ultrajax.training.stages import Stages
 from ultrajax.training.transfer import Transfer, with_imported_weights
 from ultrajax.training.trigger import with_encoded_trigger
@@ -143,9 +145,7 @@ def _train(
     if launch.resume is not None and launch.resume.step >= program.length.last_step:
         return _already_done(launch, program)
     launch = Launch.from_json(
-        process_group.broadcast(
-            "from", lambda: resuming.without_rate_jump(launch, program).to_json()
-        )
+        process_group.broadcast("from", lambda: without_rate_jump(launch, program).to_json())
     )
     if config.generation.prompt is not None:
         Tokenizers(config, data.tokenizer, data.vocab_size).encode(config.generation.prompt)

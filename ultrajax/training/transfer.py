@@ -19,8 +19,8 @@ from ultrajax.inference.merging import stored_lora
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.weights import Params, Weight
 from ultrajax.runs.checkpoints import stored_shapes
-from ultrajax.runs.directory import tokenizer_dir
 from ultrajax.runs.launch import CheckpointRef, Launch, find_checkpoint
+from ultrajax.runs.layout import tokenizer_dir
 from ultrajax.training.initial_weights import read_weights
 from ultrajax.training.program import Program
 

@@ -22,8 +22,7 @@ from ultrajax.inference.merging import Merged
 from ultrajax.model_files import ADAPTER_CONFIG, CONFIG
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.runs.checkpoints import require_shapes
-from ultrajax.runs.directory import tokenizer_dir
-from ultrajax.runs.layout import read_config, read_info
+from ultrajax.runs.layout import read_config, read_info, tokenizer_dir
 from ultrajax.runs.lookup import CheckpointRef, read_checkpoint
 from ultrajax.runs.slices import stored_arrays
 

@@ -109,7 +109,7 @@ class Grpo(Task):
         self, batch: Sequence[Prompt], state: TrainState, step: int, place: Place, local_rows: slice
     ) -> tuple[Rewarded, dict[str, float]]:
         groups, texts, scores = self._rolled_out(state, batch, step, step)
-        valid = np.array([fault is None for fault in scores.faults])
+        valid = scores.valid
         self._failed_prompts = 0 if valid.any() else self._failed_prompts + len(groups)
         if self._failed_prompts >= _MOST_FAILED_PROMPTS:
             raise UltrajaxError(
@@ -215,7 +215,7 @@ class Grpo(Task):
     def _figures(self, groups: Sequence[Group], scores: Scores) -> dict[str, float]:
         completions = [each for group in groups for each in group.completions]
         log_probs = np.concatenate([each for group in groups for each in group.log_probs])
-        valid = np.array([fault is None for fault in scores.faults])
+        valid = scores.valid
         values = np.array(scores.values, np.float64)[valid]  # NaN stands for None
         totals = np.nan_to_num(values) @ self._factors
         samples: dict[str, Any] = {"reward": totals}

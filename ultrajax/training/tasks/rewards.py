@@ -15,6 +15,8 @@ import types
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ultrajax import registry
 from ultrajax.config.tasks import GrpoConfig
 from ultrajax.data.prompts import Prompt
@@ -38,6 +40,11 @@ class Scores(NamedTuple):
     values: list[list[float | None]]  # [N][K]; None where a reward does not apply, or failed
     faults: list[str | None]  # [N]: why a completion is left out
     figures: dict[str, list[float]]  # what the functions gave to `log_metric`
+
+    @property
+    def valid(self) -> np.ndarray:
+        """bool[N]: False for a completion that is left out."""
+        return np.array([fault is None for fault in self.faults])
 
 
 class Rewards:

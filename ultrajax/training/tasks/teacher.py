@@ -17,7 +17,7 @@ from ultrajax.inference.loading import param_shapes, restore_params
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.weights import Params
 from ultrajax.parallel.process_group import ProcessGroup
-from ultrajax.runs.directory import read_config, read_info, tokenizer_dir
+from ultrajax.runs.layout import read_config, read_info, tokenizer_dir
 from ultrajax.runs.lookup import find_checkpoint
 from ultrajax.runs.manifest import read_manifest
 
