@@ -143,9 +143,11 @@ def test_a_reply_can_be_left_unlearned(flag):
     assert replies(read({"messages": [ASK, BIRD | flag, ASK, BIRD]}).messages) == [3]
 
 
-def test_a_prompt_of_messages_stays_messages_beside_a_context(caplog):
-    record = {"prompt": [ASK], "completion": [BIRD], "context": "A wood."}
-    assert unweighted(read(record).messages) == [ASK, BIRD]
+@pytest.mark.parametrize("fields", [None, ("prompt", "context", "completion")])
+@pytest.mark.parametrize("prompt", [[ASK], ASK, json.dumps([ASK])])
+def test_a_prompt_of_messages_stays_messages_beside_a_context(caplog, prompt, fields):
+    record = {"prompt": prompt, "completion": [BIRD], "context": "A wood."}
+    assert unweighted(read(record, fields).messages) == [ASK, BIRD]
     assert "no part of the conversations: 'context'." in caplog.text
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ultrajax.data.cache import digest
@@ -25,6 +25,15 @@ class TokenSpan(NamedTuple):
     pass_stride: int = 0  # how far the span moves with each pass, if the tokens never repeat
 
 
+class RecordPrompts(NamedTuple):
+    """The prompt of each record of a corpus, as the bytes of its ids."""
+
+    trained: Callable[[], Iterator[bytes]]
+    held_out: Callable[[], Iterator[bytes]]
+    chosen: Callable[[Sequence[int]], tuple[TokenSpan, int]]
+    """The held-out records of these numbers, and their count of tokens."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Corpus:
     train: TokenSpan | Encoder
@@ -38,6 +47,8 @@ class Corpus:
     """None for a stream."""
     former_fingerprint: Callable[[], str] | None = None
     """What a run of format 1 stored, if that is not `fingerprint`."""
+    prompts: RecordPrompts | None = None
+    """Set for preference pairs, and for prompts to complete."""
 
 
 def summarize(

@@ -26,7 +26,7 @@ from ultrajax.data.documents import Source
 from ultrajax.data.dummy import DEFAULT_VOCAB_SIZE, prepare_dummy
 from ultrajax.data.encoding import Encoder
 from ultrajax.data.holdout import Holdout
-from ultrajax.data.overlap import agreed_holdouts, without_copies
+from ultrajax.data.overlap import TrainedPrompts, agreed_holdouts, without_copies
 from ultrajax.data.pairs import pair_corpus
 from ultrajax.data.prompts import PromptList
 from ultrajax.data.rows import Span
@@ -70,6 +70,10 @@ class _Entry(NamedTuple):
 
     def with_ratio(self, ratio: float) -> _Entry:
         return self._replace(holdout=self.holdout._replace(ratio=ratio))
+
+    @property
+    def name(self) -> str:
+        return self.source.name if self.source else self.table
 
     @property
     def content_keys(self) -> set[str]:
@@ -124,24 +128,26 @@ def open_corpora(
 
     weights = [entry.keys.weight if isinstance(entry.keys, Part) else 1.0 for entry in entries]
     names = _names(entries) if dataset.type == "mix" else [""]
+    corpora = [*map(corpus_of, entries)]
+    unseen = TrainedPrompts(corpora).left_out_of
     trained = {
-        name: (weight / sum(weights), corpus_of(entry))
-        for name, weight, entry in zip(names, weights, entries, strict=True)
+        name: (weight / sum(weights), corpus if apart else unseen(corpus, entry.name))
+        for name, weight, entry, corpus in zip(names, weights, entries, corpora, strict=True)
     }
     scored = trained
     if apart is not None:
-        scored = {"": (1.0, corpus_of(apart))}
+        scored = {"": (1.0, unseen(corpus_of(apart), apart.name))}
     sets = {}
     for name, entry in named.items():
         if name in scored:
             raise InputError(f'dataset.validation_sets: "{name}" names a source of dataset.mix.')
-        if (span := corpus_of(entry).validation) is None:
+        if (span := unseen(corpus_of(entry), entry.name).validation) is None:
             raise InputError(f"{entry.table} has too little text to hold any out.")
         sets[name] = span
     for entry, (_, corpus) in zip([apart] if apart else entries, scored.values(), strict=True):
         if corpus.validation is None and (apart or entry.holdout.ratio < 1):
-            name = entry.source.name if entry.source else entry.table
-            logger.warning("%s has too little text to hold any out: it gets no val_loss.", name)
+            message = "%s has too little text to hold any out: it gets no val_loss."
+            logger.warning(message, entry.name)
     total = sum(weight for weight, corpus in scored.values() if corpus.validation)
     validated = {
         name: (w / total, each.validation) for name, (w, each) in scored.items() if each.validation

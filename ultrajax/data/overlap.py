@@ -11,11 +11,12 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from typing import Any
 
 from ultrajax.data.cache import digest
+from ultrajax.data.corpus import Corpus
 from ultrajax.data.documents import Piece, Pieces, Source, SourceFile
 from ultrajax.data.holdout import Holdout, content_bytes, is_few_texts
 from ultrajax.data.mirror import fetch_or_make
@@ -100,6 +101,31 @@ def agreed_holdouts(
         holdout._replace(ratio=ratio, shared=shared) if index in group else holdout
         for index, holdout in enumerate(holdouts)
     ]
+
+
+class TrainedPrompts:
+    """Those of a run's pairs or prompts. A record with one of them is no fair test of the model."""
+
+    def __init__(self, corpora: Iterable[Corpus]) -> None:
+        self._records = [corpus.prompts for corpus in corpora if corpus.prompts]
+
+    @functools.cached_property
+    def _marks(self) -> set[bytes]:
+        return {hashlib.sha256(ids).digest() for each in self._records for ids in each.trained()}
+
+    def left_out_of(self, corpus: Corpus, name: str) -> Corpus:
+        """Of its validation. The training rows stay, since a resume needs the same ones."""
+        if not (corpus.prompts and corpus.validation):
+            return corpus
+        seen = [hashlib.sha256(ids).digest() in self._marks for ids in corpus.prompts.held_out()]
+        if not any(seen):
+            return corpus
+        message = "%d of the %d held-out records of %s are not scored: their prompt is trained on."
+        logger.warning(message, sum(seen), len(seen), name)
+        rest = [number for number, is_seen in enumerate(seen) if not is_seen]
+        validation, tokens = corpus.prompts.chosen(rest) if rest else (None, 0)
+        summary = corpus.summary | {"validation_tokens": tokens}
+        return dataclasses.replace(corpus, validation=validation, summary=summary)
 
 
 def _remembered(cache: TokenCache, key: object, compute: Callable[[], Any]) -> Any:

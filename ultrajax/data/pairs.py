@@ -6,12 +6,13 @@ So a pair is never parted, however the rows are divided between devices and micr
 import functools
 import logging
 import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ultrajax.data.cache import digest
 from ultrajax.data.chat.packing import PackedRows
-from ultrajax.data.corpus import Corpus, TokenSpan, prepare_splits, summarize
+from ultrajax.data.corpus import Corpus, RecordPrompts, TokenSpan, prepare_splits, summarize
 from ultrajax.data.encoding import Encoder
 from ultrajax.data.holdout import Holdout
 from ultrajax.data.store import TokenStore
@@ -19,6 +20,8 @@ from ultrajax.data.store_part import TokenCache
 from ultrajax.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+_READ_AT_ONCE = 256  # pairs
 
 
 def pair_corpus(encoder: Encoder, holdout: Holdout, block_size: int, cache: TokenCache) -> Corpus:
@@ -43,6 +46,11 @@ def pair_corpus(encoder: Encoder, holdout: Holdout, block_size: int, cache: Toke
         apart = store
         spans, held_out = np.split(spans, [max(1, math.floor(holdout.ratio * pairs))])
     train, rest = _rows(store, spans, width), _rows(apart, held_out, width)
+
+    def chosen(numbers: Sequence[int]) -> tuple[TokenSpan, int]:
+        rows = _rows(apart, held_out[numbers], width)
+        return TokenSpan(rows, rows.span), rows.real_tokens
+
     return Corpus(
         TokenSpan(train, train.span),
         TokenSpan(rest, rest.span) if len(rest) else None,
@@ -50,7 +58,20 @@ def pair_corpus(encoder: Encoder, holdout: Holdout, block_size: int, cache: Toke
         summarize(pairs, train.real_tokens, rest.real_tokens, bad)
         | {"cut_pairs": cut, "dropped_pairs": dropped},
         len(spans) * block_size,
+        prompts=RecordPrompts(
+            lambda: _prompts(store, spans), lambda: _prompts(apart, held_out), chosen
+        ),
     )
+
+
+def _prompts(store: TokenStore, spans: np.ndarray) -> Iterator[bytes]:
+    """Two texts that differ from their start have no prompt, and the chosen one stands for it."""
+    for first in range(0, len(spans), _READ_AT_ONCE):
+        offsets, lengths = spans[first : first + _READ_AT_ONCE, 0].T
+        ids, _, is_reply = store.gather(offsets, int(lengths.max()))
+        ends = is_reply.argmax(1)
+        for row, end in zip(ids, np.where(ends > 1, ends, lengths), strict=True):
+            yield row[:end].tobytes()
 
 
 def _fitted(store: TokenStore, width: int, cuts: bool) -> tuple[np.ndarray, int]:

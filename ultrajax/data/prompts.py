@@ -9,6 +9,7 @@ import json
 import logging
 import math
 import re
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ import numpy as np
 from ultrajax.data.bad_records import check_bad_records, list_bad_records
 from ultrajax.data.batch import Batch
 from ultrajax.data.chat.task_records import encode_text
-from ultrajax.data.corpus import Corpus, TokenSpan, summarize
+from ultrajax.data.corpus import Corpus, RecordPrompts, TokenSpan, summarize
 from ultrajax.data.documents import Piece
 from ultrajax.data.encoding import Encoder
 from ultrajax.data.holdout import Holdout, with_holdout
@@ -71,6 +72,11 @@ class PromptList:
         for prompt in train:
             content.update(encode([prompt.ids.tolist(), prompt.record]).encode())
         tokens, held_out_tokens = (sum(len(p.ids) for p in side) for side in (train, held_out))
+
+        def chosen(numbers: Sequence[int]) -> tuple[TokenSpan, int]:
+            prompts = [held_out[number] for number in numbers]
+            return self._added(prompts), sum(len(prompt.ids) for prompt in prompts)
+
         return Corpus(
             self._added(train),
             self._added(held_out) if held_out else None,
@@ -78,6 +84,11 @@ class PromptList:
             summarize(len(train) + len(held_out), tokens, held_out_tokens, bad)
             | {"dropped_prompts": dropped},
             len(train) * self._group_size * self._block_size,
+            prompts=RecordPrompts(
+                lambda: (prompt.ids.tobytes() for prompt in train),
+                lambda: (prompt.ids.tobytes() for prompt in held_out),
+                chosen,
+            ),
         )
 
     def _added(self, prompts: list[Prompt]) -> TokenSpan:

@@ -16,7 +16,7 @@ import numpy as np
 
 from ultrajax_kernels import backends
 from ultrajax_kernels.cross_entropy.call import Call
-from ultrajax_kernels.varying import vary_like
+from ultrajax_kernels.varying import Tree, vary_like
 
 # Bytes of logits in a chunk. Each chunk reads and writes the head's whole gradient, so few is fast.
 CHUNK_BYTES = {"gpu": 2**30, "tpu": 2**29, "cpu": 2**26}
@@ -135,9 +135,16 @@ def with_targets(chunk: Call, exponentials: jax.Array, target_errors: jax.Array)
 
 def split(call: Call) -> _Rows:
     """The tokens as [chunks, rows, ...], padded with tokens of no weight."""
-    tokens = len(call.x)
-    budget = CHUNK_BYTES[backends.current_target().platform]
-    most_rows = max(budget // (len(call.head) * call.x.dtype.itemsize * ROW_MULTIPLE), 1)
+    row_bytes = len(call.head) * call.x.dtype.itemsize
+    return in_chunks((call.x, call.targets, call.weights), row_bytes)
+
+
+def in_chunks(arrays: Tree, row_bytes: int) -> Tree:
+    """Each [N, ...] as [chunks, rows, ...], padded with zeros, for logits of that size a token."""
+    tokens = len(jax.tree.leaves(arrays)[0])
+    most_rows = max(
+        CHUNK_BYTES[backends.current_target().platform] // (row_bytes * ROW_MULTIPLE), 1
+    )
     chunks = max(math.ceil(tokens / (most_rows * ROW_MULTIPLE)), 1)
     rows = tokens if chunks == 1 else math.ceil(tokens / (chunks * ROW_MULTIPLE)) * ROW_MULTIPLE
 
@@ -145,7 +152,8 @@ def split(call: Call) -> _Rows:
         padding = [(0, chunks * rows - tokens)] + [(0, 0)] * (x.ndim - 1)
         return jnp.pad(x, padding).reshape(chunks, rows, *x.shape[1:])
 
-    return cut(call.x), cut(call.targets), cut(call.weights)
+    chunked: Tree = jax.tree.map(cut, arrays)
+    return chunked
 
 
 def chunk_of(call: Call, head: jax.Array, rows: _Rows) -> Call:

@@ -78,18 +78,18 @@ def test_gdpo_leaves_out_what_is_not_valid_and_takes_several_easy_rewards():
 def test_the_divergence_in_chunks_is_that_of_all_logits():
     rng = np.random.default_rng(0)
     x, y, head, teacher_head = (
-        rng.standard_normal(shape, np.float32) for shape in [(7, 3), (7, 4), (3, 6), (4, 5)]
+        rng.standard_normal(shape, np.float32) for shape in [(300, 3), (300, 4), (3, 6), (4, 5)]
     )
-    targets, weights = rng.integers(5, size=7), rng.random(7, np.float32)
+    targets, weights = rng.integers(5, size=300), rng.random(300, np.float32)
 
     def sums(x):
         heads = lambda x: x @ head, lambda y: y @ teacher_head
-        return divergence_and_cross_entropy(*heads, Chunk(x, y, targets, weights), 2.0, 3)
+        return divergence_and_cross_entropy(*heads, Chunk(x, y, targets, weights), 2.0, 2**30)
 
     logits = np.float64(x) @ head
     log_q, log_p = log_softmax(logits / 2, 1), log_softmax(np.float64(y) @ teacher_head / 2, 1)
     divergence = (np.exp(log_p) * (log_p - log_q[:, :5])).sum(1)
-    losses = -log_softmax(logits, 1)[np.arange(7), targets]
+    losses = -log_softmax(logits, 1)[np.arange(300), targets]
     slopes = weights[:, None] * (np.exp(log_q) - np.pad(np.exp(log_p), [(0, 0), (0, 1)])) / 2
     found, gradient = jax.jit(lambda x: (sums(x), jax.grad(lambda x: sums(x)[0])(x)))(x)
     np.testing.assert_allclose(found, [weights @ divergence, weights @ losses], rtol=1e-5)

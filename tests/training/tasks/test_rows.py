@@ -1,7 +1,9 @@
 """From preference and prompt records to the rows that `preview` shows, and each task's rules."""
 
+import contextlib
 import csv
 
+import numpy as np
 import pytest
 
 from tests.data.small_tokenizers import byte_level
@@ -226,6 +228,38 @@ def test_the_pairs_of_a_prompt_are_held_out_together(config, form):
         {*data.tokenizer.spell(side.inputs[side.inputs > 0])} & {*"ABCDEFGH"} for side in sides
     )
     assert (len(trained), len(held_out)) == (6, 2) and trained.isdisjoint(held_out)
+
+
+@pytest.mark.parametrize("held_by", ["tail", "file", "file and tail", "set", "mix"])
+@pytest.mark.parametrize(("task", "chat"), [(DPO, True), (DPO, False), (GRPO, True)])
+def test_no_prompt_is_both_trained_on_and_scored(config, tmp_path, task, chat, held_by):
+    def records(letters, worse):
+        return [{"prompt": f"{x}?", "chosen": "w", "rejected": worse} for x in letters]
+
+    def source(name, records):
+        return {"type": "custom", "chat": chat, "path": written(tmp_path, records, name)}
+
+    trained, later = records("ABCD", "x"), records("DEAF", "y")
+    halves = {"split_by": "tail", "train_split_ratio": 0.5}
+    others = [source("a", trained[:2] + later[:2]), source("b", trained[2:] + later[2:])]
+    dataset = {"chat": chat} | {
+        "tail": halves,
+        "file": {"validation": source("later", later)},
+        "file and tail": {"validation": source("later", later), "split_by": "tail"},
+        "set": {"validation_sets": [{"name": "later", "source": source("later", later)}]},
+        "mix": {"type": "mix", "mix": others, "path": None, "chat": None} | halves,
+    }[held_by]
+    data = open_data(config(task, trained + later * (held_by == "tail"), **dataset))
+
+    def letters(batch):
+        ids = [p.ids for p in data.prompts.of(batch)] if task is GRPO else batch.inputs
+        return {*data.tokenizer.spell(np.concatenate(ids))} & {*"ABCDEF"}
+
+    with contextlib.closing(data.batches(32)) as batches:
+        seen = letters(next(batches)[0])
+    parts = data.validation_parts.values()
+    scored = {letter for _, rows in parts for batch in rows(4) for letter in letters(batch)}
+    assert seen.isdisjoint(scored) and seen | scored == {*"ABCDEF"} and scored >= {*"EF"}
 
 
 @pytest.mark.parametrize(

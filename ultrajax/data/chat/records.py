@@ -90,7 +90,7 @@ class Conversations:
 
     @property
     def key(self) -> object:
-        return ["conversations", 2, self.fields]
+        return ["conversations", 3, self.fields]
 
     def __call__(self, record: Record) -> Piece:
         place, fields = f"{record.origin} {record.number}", RecordFields(record.values[0])
@@ -113,11 +113,11 @@ class Conversations:
     def _conversation(
         self, fields: RecordFields, chosen: Sequence[str]
     ) -> tuple[list[Message], Tools]:
-        *prompt, last = map(fields.take, self.fields or chosen)
-        if prompt:
-            if not self.fields and not lists_messages(parsed(prompt[0])):
-                prompt += map(fields.take, MORE_OF_A_PROMPT)
-            messages = _exchange([part for part in prompt if part is not None], last)
+        *names, reply = self.fields or chosen
+        last = fields.take(reply)
+        if names:
+            more = () if self.fields else MORE_OF_A_PROMPT
+            messages = _exchange(_prompt(fields, [*names, *more]), last)
             if REASONING not in messages[-1] and (thought := fields.take(*REASONING_MEMBERS)):
                 messages[-1] = read_messages([messages[-1] | {REASONING: thought}])[0]
         else:
@@ -136,9 +136,21 @@ def with_context(fields: RecordFields, messages: list[Message]) -> tuple[list[Me
     return messages, read_tools(fields.take("tools", "functions"))
 
 
-def _exchange(parts: Sequence[Any], completion: Any) -> list[Message]:
-    """A prompt in several `parts`, such as an instruction and its input, is one message."""
-    prompt = parts[0] if len(parts) == 1 else "\n\n".join(map(as_text, parts))
+def _prompt(fields: RecordFields, names: Sequence[str]) -> Any:
+    """Several parts, such as an instruction and its input, are one text.
+
+    Messages are a whole prompt, so the parts after them stay in `fields`, to be named as unused.
+    """
+    parts: list[Any] = []
+    for name in names:
+        if (part := fields.take(name)) is not None:
+            if not parts and listed_messages(part):
+                return part
+            parts.append(part)
+    return parts[0] if len(parts) == 1 else "\n\n".join(map(as_text, parts))
+
+
+def _exchange(prompt: Any, completion: Any) -> list[Message]:
     # Both are text in a table's cells. One alone may be a text about messages.
     if lists_messages(parsed(prompt)) and lists_messages(parsed(completion)):
         prompt, completion = parsed(prompt), parsed(completion)
@@ -160,6 +172,13 @@ def lists_messages(value: Any) -> bool:
         case [{"role": _, "content": _} | {"role": "assistant"} | {"from": _, "value": _}, *_]:
             return True
     return False
+
+
+def listed_messages(value: Any) -> list[Any] | None:
+    """The messages that `value` holds, if any. A table's cell holds them as their text."""
+    found = parsed(value)
+    listed = found if isinstance(found, list) else [found]
+    return listed if lists_messages(listed) else None
 
 
 def _is_content_part(value: Any) -> bool:

@@ -17,6 +17,7 @@ from ultrajax.data.chat.records import (
     MORE_OF_A_PROMPT,
     SYSTEM_ROLES,
     RecordFields,
+    listed_messages,
     lists_messages,
     note_unused,
     turns,
@@ -193,7 +194,7 @@ def _prompt(
         before = dict(fields.left)
         if (part := fields.take(name)) is None:
             continue
-        if _listed(part) and not parts:
+        if listed_messages(part) and not parts:
             return part
         if not sides:
             parts.append(part)
@@ -202,15 +203,8 @@ def _prompt(
     return "\n\n".join(map(as_text, parts)) if len(parts) > 1 else next(iter(parts), None)
 
 
-def _listed(value: Any) -> list[Any] | None:
-    """The messages that `value` holds, if any. A table's cell holds them as their text."""
-    found = parsed(value)
-    listed = found if isinstance(found, list) else [found]
-    return listed if lists_messages(listed) else None
-
-
 def _messages(role: str, value: Any) -> list[Message]:
-    return turns(role, _listed(value) or value)
+    return turns(role, listed_messages(value) or value)
 
 
 def _divided(*given: Any) -> tuple[list[Message], list[list[Message]]]:

@@ -5,7 +5,6 @@ Shapes: N tokens, V vocabulary.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -26,8 +25,7 @@ from ultrajax.parallel.process_group import ProcessGroup
 from ultrajax.training.state import TrainState
 from ultrajax.training.tasks.base import Place, Step, Task, TaskBatch, Tokens
 from ultrajax.training.tasks.teacher import Teacher
-from ultrajax_kernels.backends import current_target
-from ultrajax_kernels.cross_entropy.chunked import CHUNK_BYTES
+from ultrajax_kernels.cross_entropy.chunked import in_chunks
 
 Head = Callable[[jax.Array], jax.Array]
 """features[N, D] -> logits, float32[N, V]."""
@@ -48,9 +46,12 @@ class Chunk(NamedTuple):
 
 
 def divergence_and_cross_entropy(
-    student: Head, teacher: Head, tokens: Chunk, temperature: float, chunk_size: int
+    student: Head, teacher: Head, tokens: Chunk, temperature: float, row_bytes: int
 ) -> jax.Array:
-    """Their weighted sums, float32[2]. The backward pass computes a chunk's logits again."""
+    """Their weighted sums, float32[2]. The backward pass computes a chunk's logits again.
+
+    The cross-entropy comes from the same logits, which the op of that name would compute anew.
+    """
 
     @jax.checkpoint
     def sums(chunk: Chunk) -> jax.Array:
@@ -64,13 +65,7 @@ def divergence_and_cross_entropy(
         losses = jax.nn.logsumexp(logits, 1) - jnp.where(is_target, logits, 0).sum(1)
         return (jnp.stack([divergence, losses]) * chunk.weights).sum(1)
 
-    count = math.ceil(len(tokens.weights) / chunk_size)
-
-    def split(x: jax.Array) -> jax.Array:
-        x = jnp.pad(x, [(0, -len(x) % count)] + [(0, 0)] * (x.ndim - 1))
-        return x.reshape(count, -1, *x.shape[1:])
-
-    return jax.lax.map(sums, jax.tree.map(split, tokens)).sum(0)
+    return jax.lax.map(sums, in_chunks(tokens, row_bytes)).sum(0)
 
 
 class Distill(Task):
@@ -107,7 +102,7 @@ class Distill(Task):
             functools.partial(teacher.logits, mode=Mode(piece.given.dtype)),
             jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), tokens),
             keys.temperature,
-            chunk_size=max(1, CHUNK_BYTES[current_target().platform] // (4 * model.vocab_size)),
+            row_bytes=4 * model.vocab_size,
         )
         taught = (1 - keys.text_weight) * keys.temperature**2 * divergence
         figures = {"kl": divergence, "text_loss": cross_entropy}
