@@ -93,6 +93,13 @@ def test_the_reference_walks_any_schema():
     assert "## `source.mix[]`\n\nTakes the keys of `source`." in text
 
 
+def test_the_reference_describes_a_kind_of_table_once():
+    text = reference.render()
+    headings = [line for line in text.splitlines() if line.startswith("### ")]
+    assert headings.count('### `type = "custom"`') == headings.count('### `type = "byte"`') == 1
+    assert "These kinds are as under `dataset`: " in text
+
+
 def test_the_key_reference_is_current():
     page = Path(__file__).parents[2] / "docs" / "keys.md"
     assert page.read_text(encoding="utf-8") == reference.render(), (

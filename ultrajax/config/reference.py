@@ -1,6 +1,7 @@
 """The key reference, made from the schema: `python -m ultrajax.config.reference > docs/keys.md`."""
 
 import ast
+import collections
 import functools
 import inspect
 import itertools
@@ -29,10 +30,12 @@ _LEAST_REPEATED = 3  # fewer rows are quicker to read again than to look up
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 _NAMES = {str: "string", SecretStr: "secret string"}
 
+_Kinds = dict[tuple[str, str, str], str]  # a union member's heading, summary and table -> its path
+
 
 def render(root: type[Section] = Config) -> str:
     """Markdown with a table of keys for every section under `root`."""
-    blocks = [_INTRODUCTION, *_without_repeats(_describe([root], "", {}))]
+    blocks = [_INTRODUCTION, *_without_repeats(_describe([root], "", {}, {}))]
     return "\n\n".join(block for block in blocks if block) + "\n"
 
 
@@ -63,7 +66,7 @@ def _without_repeats(blocks: Iterator[str]) -> Iterator[str]:
 
 
 def _describe(
-    members: list[type[Section]], path: str, seen: dict[type[Section], str]
+    members: list[type[Section]], path: str, seen: dict[type[Section], str], kinds: _Kinds
 ) -> Iterator[str]:
     """One table of the config, which is a tagged union if it has several members; then its own."""
     if path:
@@ -79,14 +82,14 @@ def _describe(
         yield _summary(members[0]) if path else ""
         yield _table(members[0].model_fields)
     else:
-        yield from _describe_union(members)
+        yield from _describe_union(members, path, kinds)
 
     for key in dict.fromkeys(key for member in members for key in member.model_fields):
         types = schema.key_types(members, key)
         inner = f"{path}.{key}".removeprefix(".")
         for name, held in ((inner, types), (f"{inner}[]", schema.item_types(types))):
             if tables := schema.sections(held):
-                yield from _describe(tables, name, seen)
+                yield from _describe(tables, name, seen, kinds)
 
 
 def _read_descriptions(section: type[Section]) -> None:
@@ -107,21 +110,34 @@ def _docstrings(section: type) -> dict[str, str]:
     return found
 
 
-def _describe_union(members: list[type[Section]]) -> Iterator[str]:
+def _describe_union(members: list[type[Section]], path: str, kinds: _Kinds) -> Iterator[str]:
+    """A member that an earlier union has too is only named."""
     shared = {
         key: field
         for key, field in members[0].model_fields.items()
-        if len(members) > 1 and all(_has_row(member, key, field) for member in members)
+        if all(key in member.model_fields for member in members)
+        and sum(_has_row(member, key, field) for member in members) > max(1, len(members) / 2)
     }
     if shared:
-        yield "Keys of every kind below:"
+        yield "Keys of every kind, unless it lists its own:"
         yield _table(shared)
+    new, known = [], collections.defaultdict(list)
     for member in members:
         tags = schema.tags(member)
-        yield "### " + (", ".join(f'`{key} = "{tag}"`' for key, tag in tags) or member.__name__)
-        yield _summary(member)
-        listed = shared.keys() | dict(tags).keys()
-        yield _table({key: f for key, f in member.model_fields.items() if key not in listed})
+        own = {
+            key: field
+            for key, field in member.model_fields.items()
+            if key not in dict(tags) and not (key in shared and _has_row(member, key, shared[key]))
+        }
+        name = ", ".join(f'`{key} = "{tag}"`' for key, tag in tags)
+        kind = name and f"### {name}", _summary(member), _table(own)
+        if kinds.setdefault(kind, path) == path:
+            new += kind
+        else:
+            known[kinds[kind]].append(name)
+    for origin, names in known.items():
+        yield f"These kinds are as under `{origin}`: {', '.join(names)}."
+    yield from new
 
 
 def _has_row(section: type[Section], key: str, field: FieldInfo) -> bool:
