@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.case import find_cases
+from tests.schema_keys import leaf_keys
+from ultrajax.config import Config
 from ultrajax.main import main
 
 ROOT = Path(__file__).parents[1]
@@ -27,6 +29,7 @@ TASK_SIZES = {
     "dpo": ["training.block_size=64"],
     "grpo": ["training.task.group_size=2", "training.task.max_completion_tokens=4"],
 }
+NOT_KEYS = {"training.log", "model.stream", "model.safetensors"}
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
 USERS_FILES = {
     "notes.txt": "To be, or not to be: that is the question.\n" * 40,
@@ -121,6 +124,28 @@ def test_a_pages_commands_run(page, home, tmp_path, monkeypatch, capsys):
         status = main([command, *arguments])
         shown = capsys.readouterr()
         assert status == 0, f"{shlex.join(words)}\n{shown.err}"
+
+
+@pytest.mark.parametrize("page", ["docs/tune.md", "docs/align.md"])
+def test_the_records_that_a_how_to_shows_are_read(page, home, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(home, tmp_path / "home"))
+    shutil.copytree("trained", "runs/base")
+    shown = r"on each line of `(\S+)`.*?```json\n(.*?)```"
+    records = re.findall(shown, (ROOT / page).read_text(), re.DOTALL)
+    previews = [words for words in our_commands(page) if words[0] == "preview"]
+    assert previews
+    for (name, record), words in zip(records, previews, strict=True):
+        Path(name).write_text(record)
+        assert main(words) == 0, capsys.readouterr().err
+        assert re.search("Name the boat|6 times 7", capsys.readouterr().out)
+
+
+def test_the_keys_that_the_manual_names_exist():
+    parts = [key.replace("[]", "").split(".") for key, _ in leaf_keys()]
+    known = {".".join(names[:end]) for names in parts for end in range(1, len(names) + 1)}
+    key = rf"(?:`|--config\.)((?:{'|'.join(Config.model_fields)})(?:\.\w+)+)(?![\w*(])"
+    for page in PAGES:
+        assert set(re.findall(key, (ROOT / page).read_text())) - known <= NOT_KEYS, page
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))
