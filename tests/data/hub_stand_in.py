@@ -14,7 +14,9 @@ import hashlib
 import http.server
 import io
 import json
+import os
 import re
+import shutil
 import urllib.parse
 from typing import ClassVar
 
@@ -101,12 +103,22 @@ class HubStandIn(LoopbackServer):
         self.signature = None  # if set, the query without which /files/ is refused
         self.serves_ranges = True
         self.requests = collections.Counter()  # of this window, by kind; clear it to begin another
+        self.history = {}  # commit -> the folder of its files
         self.limited = 0  # requests that were answered with 429
 
     def add(self, repository, name, records):
         path = self.root / repository / name
         path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # An earlier commit may link to it.
         path.write_bytes(records if isinstance(records, bytes) else file_bytes(name, records))
+
+    def keep_commit(self, repository):
+        """Goes on serving the repository as it is now, under its commit, after it has changed."""
+        folder = self.root / repository
+        commit = _commit(folder)
+        self.history[commit] = shutil.copytree(
+            folder, self.root / "history" / commit, copy_function=os.link
+        )
 
     def add_corpus(self, name, texts):
         """Deals the texts out in turn to a named corpus's training and validation files."""
@@ -120,7 +132,9 @@ class HubStandIn(LoopbackServer):
 
 def _content_id(path):
     stat = path.stat()
-    return hashlib.sha1(f"{path} {stat.st_size} {stat.st_mtime_ns}".encode()).hexdigest()
+    return hashlib.sha1(
+        f"{path.name} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns}".encode()
+    ).hexdigest()
 
 
 def _commit(folder):
@@ -159,6 +173,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if not match or not (folder := hub.root / match[1]).is_dir():
             return self._answer(404, {"X-Error-Code": "RepoNotFound"})
         commit = _commit(folder)
+        if match[3] in hub.history:
+            commit, folder = match[3], hub.history[match[3]]
         if match[3] not in (None, "main", commit):
             return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
         if match[2] == "resolve" and hub.redirect:

@@ -11,7 +11,8 @@ import pytest
 
 from tests.data.helpers import BYTE, join, scored_tokens, spell, take
 from tests.data.hub_stand_in import CORPORA, RATE_LIMITS, HubStandIn, file_bytes
-from ultrajax import remote
+from tests.support import assert_same_run, logged, tiny_config
+from ultrajax import remote, train
 from ultrajax.data import hub as hub_module
 from ultrajax.data import stream
 from ultrajax.errors import InputError, UltrajaxError
@@ -128,6 +129,26 @@ def test_a_changed_repository_is_read_again_and_an_absent_hub_is_not_needed(read
     hub.shutdown()
     hub.server_close()
     assert read(**REPOSITORY, append_eos=True) == "other\n¶"
+
+
+def test_a_run_resumes_at_its_commit_after_the_repository_has_changed(hub, tmp_path):
+    def add_texts(word):
+        hub.add("owner/texts", "train.jsonl", records(*(f"{word} {n}" for n in range(40))))
+
+    def trained(name, steps):
+        dataset = {"type": "hugging_face", "repo_id": "owner/texts", "streaming": True}
+        dataset |= {"tokenizer": {"type": "byte"}, "cache_dir": str(tmp_path / "cache")}
+        keys = {"logging.output_dir": str(tmp_path / name), "training.stop_at_step": steps}
+        return train(tiny_config(keys | {"model.n_layer": 1}, layer={"dataset": dataset})).run_dir
+
+    add_texts("old")
+    unbroken, _ = trained("unbroken", 3), trained("run", 1)
+    hub.add("owner/texts", "README.md", b"# A commit that replaces the whole history\n")
+    trained("run", 2)
+    hub.keep_commit("owner/texts")
+    add_texts("new")
+    assert_same_run(trained("run", 3), unbroken)
+    assert logged(trained("new", 1), "loss")[1] != logged(unbroken, "loss")[1]
 
 
 def test_a_hub_that_does_not_answer_is_no_fault_of_the_config(read, hub):

@@ -9,6 +9,8 @@ import resource
 import signal
 import time
 
+from ultrajax.errors import UltrajaxError
+
 STEP = "ultrajax.training.monitor:Monitor.observe"  # called once after each step
 SEAL = "ultrajax.runs.checkpoints:sync_and_checksum"  # once in each save, in the background
 
@@ -68,6 +70,23 @@ def _assign(module, name, value):
 
 def fill_disk():
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def outage():
+    raise UltrajaxError("The bucket is down.")
+
+
+def cut_validation_short():
+    """Each source's validation rows end in an outage, after their first batch."""
+    from ultrajax.data import loader
+
+    batches = loader.scoring_batches
+
+    def cut(*arguments):
+        yield next(batches(*arguments))
+        outage()
+
+    loader.scoring_batches = cut
 
 
 def limit_files_to(size):

@@ -216,6 +216,26 @@ def test_a_save_that_fails_in_one_process_is_reported_by_all(config, tmp_path):
     assert find_checkpoint(run).step == 4
 
 
+@pytest.mark.slow
+def test_validation_rows_that_one_process_cannot_read_cost_no_training(config, alone, tmp_path):
+    run = tmp_path / "run"
+    outage = only(1, faults.cut_validation_short)
+    for output in finished([1, 1], config, run, 2, FSDP, own=outage):
+        assert "The bucket is down" in output
+    assert find_checkpoint(run).step == 4
+    finished([0], config, run, 1)
+    assert_trees_close(saved_arrays(run), saved_arrays(alone), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_process_that_fails_alone_ends_all_without_a_save(config, tmp_path):
+    run = tmp_path / "run"
+    fault = only(1, faults.before("ultrajax.training.program:Program.place", 6, faults.outage))
+    for output in finished([1, 1], config, run, 2, FSDP, own=fault):
+        assert "The bucket is down" in output
+    assert find_checkpoint(run).step == 4
+
+
 def test_what_one_process_refuses_ends_all_with_its_cause(config, tmp_path):
     run = tmp_path / "run"
     other_seed = {1: {"keys": {"training.seed": 99}}}.get

@@ -34,9 +34,18 @@ _SAMPLED_FROM_BYTES = 1 << 26
 class Repository:
     """One commit of a repository. If the Hub cannot be asked, it is the one last seen."""
 
-    def __init__(self, config: HuggingFaceConfig, cache: Path, process_group: ProcessGroup) -> None:
+    def __init__(
+        self,
+        config: HuggingFaceConfig,
+        cache: Path,
+        process_group: ProcessGroup,
+        commits: dict[str, str],
+    ) -> None:
+        """Reads the commit that `commits` has for this revision, or else adds the newest."""
         self._config, self._cache = config, cache
         self._revision = config.revision or "main"
+        key = f"{config.repo_id}@{self._revision}"
+        self._revisions = [commits[key], self._revision] if key in commits else [self._revision]
         self._folder = cache / "huggingface" / f"datasets--{config.repo_id.replace('/', '--')}"
         token = (config.token.get_secret_value().strip() if config.token else "") or None
         if not all(v.isascii() and v.isprintable() for v in build_hf_headers(token=token).values()):
@@ -49,6 +58,7 @@ class Repository:
         )
         # One process asks for all, which also keeps them on one commit.
         self._commit, listing = process_group.broadcast("listing", self._list)
+        commits[key] = self._commit
         self._entries = {k: v for found in listing.values() for k, v in found.items()}
 
         paths = choose_splits(config, listing)
@@ -63,10 +73,14 @@ class Repository:
         """The commit and its files."""
         config = self._config
         patterns = patterns_of(config)
-        note = self._cache / "listings" / f"{digest(config.repo_id, self._revision, patterns)}.json"
+
+        def note_of(revision: str) -> Path:
+            return self._cache / "listings" / f"{digest(config.repo_id, revision, patterns)}.json"
+
+        note = next(filter(Path.exists, map(note_of, self._revisions)), None)
         ref = self._folder / "refs" / self._revision
         commit = ref.read_text().strip() if ref.is_file() else self._revision
-        cached = note.exists() or (self._folder / "snapshots" / commit).is_dir()
+        cached = note is not None or (self._folder / "snapshots" / commit).is_dir()
         attempts = 1 if cached or constants.HF_HUB_OFFLINE else remote.FIRST_CONTACT_ATTEMPTS
         refusal = functools.partial(self._refusal, config.repo_id)
         try:
@@ -75,15 +89,21 @@ class Repository:
             if not cached:
                 raise
             logger.warning("%s Using the cache.", error)
-            if note.exists():
+            if note is not None:
                 return tuple(json.loads(note.read_bytes()))
             return commit, {pattern: self._list_snapshot(commit, pattern) for pattern in patterns}
-        save(note, json.dumps(answer).encode())
+        for revision in {self._revisions[0], answer[0]}:
+            save(note_of(revision), json.dumps(answer).encode())
         return answer
 
     def _ask(self, patterns: list[str]) -> tuple[str, Listing]:
         name = self._config.repo_id
-        info = self._api.dataset_info(name, revision=self._revision, expand=["sha"], timeout=30)
+        info_at = functools.partial(self._api.dataset_info, name, expand=["sha"], timeout=30)
+        try:
+            info = info_at(revision=self._revisions[0])
+        except huggingface_hub.errors.RevisionNotFoundError:
+            # Its history was squashed. A resume still refuses files that have changed.
+            info = info_at(revision=self._revision)
         root = f"datasets/{name}@{info.sha}/"
 
         def listed(pattern: str) -> dict[str, tuple[str, int]]:

@@ -8,7 +8,7 @@ import itertools
 import logging
 import math
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -54,6 +54,7 @@ class Data:
 
         self.tokenizer = opened.tokenizer
         self.prompts = opened.prompts
+        self.hub_commits = opened.hub_commits
         self.source_names = list(opened.trained)
         self.vocab_size: int = config.model.vocab_size or opened.tokenizer.vocab_size
         self.epoch_tokens = config.dataset.epoch_rows * self._block_size
@@ -255,15 +256,19 @@ def open_data(
     process_group: ProcessGroup = SINGLE_PROCESS,
     records: Sequence[Any] | None = None,
     tokenizer: Tokenizer | None = None,
+    hub_commits: Mapping[str, str] | None = None,
 ) -> Data:
     """Downloads, fits and tokenizes whatever the cache lacks. Every process must call it.
 
     `records`, strings or mappings, replace the config's source, and `tokenizer` its tokenizer.
+    A run that continues gives its `hub_commits`, so that its Hub datasets stay as they were.
     """
     if records is not None:
         config = for_records(config)
     with cache_faults(config):
-        opened = open_corpora(config, tokenizer, process_group=process_group, records=records)
+        opened = open_corpora(
+            config, tokenizer, process_group=process_group, records=records, hub_commits=hub_commits
+        )
     return Data(opened, config, process_group)
 
 

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import logging
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ultrajax.config.dataset import DEFAULT_SPLIT_RATIO, Part
@@ -53,6 +54,7 @@ class Corpora(NamedTuple):
     validation_tokens: int
     corrections: list[str]  # how format 1 may have read them otherwise
     validation_sets: dict[str, TokenSpan]  # scored beside those
+    hub_commits: dict[str, str]  # as in TokenCache
     prompts: PromptList | None = None  # which the rows name, if the task completes prompts
 
 
@@ -87,13 +89,16 @@ def open_corpora(
     process_group: ProcessGroup = SINGLE_PROCESS,
     records: Any = None,
     run: Config | None = None,
+    hub_commits: Mapping[str, str] | None = None,
 ) -> Corpora:
     """A given `tokenizer` replaces the config's. With `whole`, nothing needs to be held out.
 
     A later stage gives the config of its whole `run`, so that the same text stays held out.
+    A Hub dataset that is in `hub_commits` is read at that commit.
     """
     dataset, first_block_size = config.dataset, run.training.block_size if run else None
-    cache = TokenCache(cache_folder(dataset.cache_dir), process_group, dataset.max_cache_gb * 1e9)
+    folder, commits = cache_folder(dataset.cache_dir), dict(hub_commits or {})
+    cache = TokenCache(folder, process_group, dataset.max_cache_gb * 1e9, commits)
     entries = [
         _entry(config, f"dataset.{prefix}".rstrip("."), keys, cache, records)
         for prefix, keys in dataset.sources().items()
@@ -166,6 +171,7 @@ def open_corpora(
         sum(corpus.summary["validation_tokens"] or 0 for _, corpus in scored.values()),
         corrections,
         sets,
+        commits,
         prompts,
     )
 

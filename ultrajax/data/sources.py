@@ -202,7 +202,7 @@ def _hub(config: HuggingFaceConfig, cache: TokenCache, as_lines: bool, task: str
     """`as_lines`: records end in a line break, and one of a single token is dropped."""
     from ultrajax.data.hub import Repository  # the Hub's client is slow to import
 
-    repository = Repository(config, cache.folder, cache.process_group)
+    repository = Repository(config, cache.folder, cache.process_group, cache.hub_commits)
     rendering = _rendering(config, task, final_newline=as_lines)
     files = Splits(
         *(

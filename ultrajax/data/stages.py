@@ -48,6 +48,7 @@ class StagedData:
         self._numbers = _source_numbers(configs)
         self._block_sizes = [each.training.block_size for each in configs]
         self.stages = [first]
+        self.hub_commits = first.hub_commits
         for index, (before, own) in enumerate(itertools.pairwise(configs)):
             if (own.dataset, own.training.block_size) == (before.dataset, self._block_sizes[index]):
                 self.stages.append(self.stages[-1])
@@ -55,11 +56,18 @@ class StagedData:
             try:
                 with cache_faults(own):
                     opened = open_corpora(
-                        own, first.tokenizer, False, process_group, records, config
+                        own,
+                        first.tokenizer,
+                        False,
+                        process_group,
+                        records,
+                        config,
+                        self.hub_commits,
                     )
             except InputError as error:
                 raise InputError(f"training.stages[{index}]: {error}") from error
             self.stages.append(Data(opened, own, process_group))
+            self.hub_commits = opened.hub_commits
         self.validation_sets = first.validation_sets | self._new_sources()
         """What validation scores beside `val_loss`: named sets, and the sources of later stages."""
 

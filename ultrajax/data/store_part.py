@@ -50,6 +50,8 @@ class TokenCache:
     folder: Path
     process_group: ProcessGroup = SINGLE_PROCESS  # whose processes divide the writing
     max_local_bytes: float = math.inf  # of the shards that this machine copies from buckets
+    # "repository@revision" -> the commit at which a Hub dataset is read. Opening one adds it.
+    hub_commits: dict[str, str] = dataclasses.field(default_factory=dict)
     _least_refused: float = math.inf
 
     def has_room(self, size: int) -> bool:

@@ -6,6 +6,7 @@ when another process has failed.
 
 import collections
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -13,9 +14,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from ultrajax.errors import Interrupted, UltrajaxError
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 _POLLS_PER_SECOND = 500  # of all processes together, since one of them answers them all
@@ -53,6 +56,36 @@ class ProcessGroup:
     def broadcast(self, topic: str, make: Callable[[], Any]) -> Any:
         return self.gather(topic, make() if self.is_main else None)[0]
 
+    def all_give(self, topic: str, value: Any) -> bool:
+        """Whether every process gives this same `value` within GRACE_SECONDS. Ask a topic once."""
+        too_late = threading.Event()
+        timer = threading.Timer(GRACE_SECONDS, too_late.set)
+        timer.start()
+        try:
+            return self.gather(topic, value, too_late) == [value] * self.size
+        except UltrajaxError:
+            return False
+        finally:
+            timer.cancel()
+
+    def in_lockstep(self, topic: str, items: Iterator[T]) -> Iterator[T]:
+        """Yields each item once every process has its own. They must have equally many.
+
+        If one cannot get an item, all raise there, and none is left waiting in a collective.
+        """
+        while True:
+            try:
+                found = list(itertools.islice(items, 1))
+            except Exception as error:
+                self.gather(topic, _status_and_message(error))
+                raise
+            for rank, failure in enumerate(self.gather(topic)):
+                if failure:
+                    raise PeerFailed(rank, *failure)
+            if not found:
+                return
+            yield found[0]
+
     def is_waiting(self, topic: str) -> bool:
         """Whether a process has begun the next `gather` of `topic`."""
         return bool(self._read(f"{topic}/{self._rounds[topic]}"))
@@ -61,13 +94,7 @@ class ProcessGroup:
         """Tells the others that this process cannot go on."""
         if self.size == 1 or isinstance(error, PeerFailed) or self.rank in self._read("failed"):
             return
-        if isinstance(error, UltrajaxError):
-            status, message = error.exit_status, str(error)
-        elif isinstance(error, KeyboardInterrupt):
-            status, message = 130, "Interrupted."
-        else:
-            status, message = 1, "".join(traceback.format_exception(error))
-        self._post("failed", [status, message])
+        self._post("failed", _status_and_message(error))
 
     @contextlib.contextmanager
     def ending_together(self) -> Iterator[None]:
@@ -123,8 +150,10 @@ class ProcessGroup:
                 self._failures = self._read_failures()
         except RuntimeError as error:
             self._exit([UltrajaxError(f"Lost the connection to process 0: {error}")])
-        # Process 0 hosts the store, so it exits last: JAX aborts any process that loses the store.
-        if not ended.wait(GRACE_SECONDS + self.is_main * (1 + self.poll_seconds)):
+        if not ended.wait(GRACE_SECONDS):
+            # An exit breaks the others' collectives, so all get here first and report the cause.
+            # Process 0 hosts the store and exits last: JAX aborts any process that loses it.
+            time.sleep((1 + self.is_main) * (1 + self.poll_seconds))
             self._exit(self._failures)
 
     def _exit(self, failures: list[Any]) -> NoReturn:
@@ -143,6 +172,14 @@ class ProcessGroup:
     def _read(self, folder: str) -> dict[int, Any]:
         entries = self._store.key_value_dir_get(f"{self._name}/{folder}/")
         return {int(key.rpartition("/")[2]): json.loads(value) for key, value in entries}
+
+
+def _status_and_message(error: BaseException) -> tuple[int, str]:
+    if isinstance(error, UltrajaxError):
+        return error.exit_status, str(error)
+    if isinstance(error, KeyboardInterrupt):
+        return 130, "Interrupted."
+    return 1, "".join(traceback.format_exception(error))
 
 
 SINGLE_PROCESS = ProcessGroup()

@@ -23,6 +23,7 @@ SAMPLES = "samples.txt"
 LOCK = ".lock"
 LATEST = "latest"  # In the run root, beside the runs.
 AVERAGE = "methods/ema/"  # In a checkpoint, before the names of the moving average's arrays.
+HUB_COMMITS = "hub_commits"  # An entry of run.json.
 
 _LEFT_BY_SYSTEM = {"lost+found", ".DS_Store"}
 
@@ -71,6 +72,11 @@ def read_config(run: epath.PathLike) -> Config:
     """The config of the run's last launch. Keys added since say how it ran."""
     info = read_info(run)
     return migrated(load_stored_config(absolute(run) / CONFIG), info)
+
+
+def read_hub_commits(run: epath.PathLike | None) -> dict[str, str]:
+    """The commit of each Hub dataset that the run reads. Earlier releases recorded none."""
+    return read_info(run).get(HUB_COMMITS, {}) if run else {}
 
 
 def tokenizer_dir(run: epath.PathLike) -> epath.Path:

@@ -17,6 +17,7 @@ from ultrajax.engine.score import Score
 from ultrajax.errors import Diverged
 from ultrajax.inference.trained import TrainedModel
 from ultrajax.models.weights import Params
+from ultrajax.parallel.process_group import ProcessGroup
 from ultrajax.runs import layout
 from ultrajax.runs.directory import RunDirectory
 from ultrajax.runs.manifest import FROZEN_CHECKSUM
@@ -33,9 +34,15 @@ class Validate(Hook):
     """Scores the held-out data, if there is any."""
 
     def __init__(
-        self, program: Program, data: StagedData, run: RunDirectory, callbacks: Callbacks
+        self,
+        program: Program,
+        data: StagedData,
+        run: RunDirectory,
+        callbacks: Callbacks,
+        process_group: ProcessGroup,
     ) -> None:
         self._program, self._run, self._callbacks = program, run, callbacks
+        self._process_group = process_group
         self._parts, self._sets = data.stages[0].validation_parts, data.validation_sets
         self._rows = program.config.training.batch_size * program.layout.replicas
         self.loss: float | None = None
@@ -87,7 +94,8 @@ class Validate(Hook):
         return line
 
     def _scored(self, state: TrainState, batches: Callable[[int], Iterator[Batch]]) -> Score:
-        return self._program.task.score(self._program.scorer, state, batches(self._rows))
+        together = self._process_group.in_lockstep("validation", batches(self._rows))
+        return self._program.task.score(self._program.scorer, state, together)
 
 
 class Save(Hook):

@@ -125,7 +125,8 @@ def _rescuing(
     try:
         yield
     except Exception:
-        if process_group.size == 1:  # The others may not have failed, and would not join in.
+        # A save needs every process, and one that has not failed here would not join in.
+        if process_group.all_give("rescue", [loop.step, type(running).__name__]):
             with _paused(hooks):
                 for hook in hooks:
                     if hook is not running:

@@ -17,7 +17,7 @@ from ultrajax.models.blueprint import Blueprint
 from ultrajax.parallel.mesh import available_devices
 from ultrajax.runs.files import absolute
 from ultrajax.runs.launch import find_checkpoint, saved_steps
-from ultrajax.runs.layout import read_info
+from ultrajax.runs.layout import read_hub_commits, read_info
 from ultrajax.runs.migrations import migrated
 from ultrajax.training.batch_split import layout_on, split_batch
 from ultrajax.training.length import RunLength
@@ -30,7 +30,9 @@ def training_rows(
     """At most `count` rows of `step`, which counts from 1; without a step, the run's first."""
     if run := _stored_run(config):
         config = migrated(config, read_info(run))
-    first = open_data(config, tokenizer=fitted_tokenizer(config, run))
+    first = open_data(
+        config, tokenizer=fitted_tokenizer(config, run), hub_commits=read_hub_commits(run)
+    )
     data = StagedData(config, first)
     sizes = [_rows_per_step(config, run, exact=step is not None)]
     for stage in config.training.stages:

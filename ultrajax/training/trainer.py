@@ -27,7 +27,7 @@ from ultrajax.parallel.process_group import ProcessGroup
 from ultrajax.parallel.processes import joined, require_alike
 from ultrajax.runs.directory import RunDirectory, open_run
 from ultrajax.runs.launch import Launch, launch_config, resolve_launch
-from ultrajax.runs.layout import tokenizer_dir
+from ultrajax.runs.layout import HUB_COMMITS, read_hub_commits, tokenizer_dir
 from ultrajax.runs.logs import keeping_early_messages
 from ultrajax.runs.pinning import pinning_for_saves
 from ultrajax.runs.resume import check_resume, history
@@ -128,8 +128,9 @@ def _train(
         config = resuming.with_rows_of_run(config, launch.resume)
     devices = available_devices(config.parallel)
     require_room(config, devices)  # before any data is prepared
-    fitted_tokenizer = resuming.fitted_tokenizer(config, launch.resume and launch.resume.run)
-    data = open_data(config, process_group, records, fitted_tokenizer)
+    resumed = launch.resume and launch.resume.run
+    tokenizer = resuming.fitted_tokenizer(config, resumed)
+    data = open_data(config, process_group, records, tokenizer, read_hub_commits(resumed))
     config = with_encoded_trigger(config, lambda: data.tokenizer)
     fitter = Fitter(
         devices, device_memory(devices), data.vocab_size, data.epoch_tokens, optimizer, cache
@@ -162,6 +163,7 @@ def _train(
         program.lower_step(program.dtype)
 
     info = _describe(program) | history(launch, config) | base_model(launch, program.blueprint)
+    info[HUB_COMMITS] = staged.hub_commits
     with open_run(launch, config, identity, info, process_group) as run:
         try:
             process_group.gather("opened")
@@ -186,7 +188,7 @@ def _run(
     program, data = stages.programs[0], stages.data.stages[0]
     _announce(program, run)
     stages.announce()
-    validate = hooks.Validate(program, stages.data, run, callbacks)
+    validate = hooks.Validate(program, stages.data, run, callbacks, process_group)
     save = hooks.Save(program, run, validate, callbacks)
     step = run.launch.resume.step if run.launch.resume else 0
     current = stages.program_at(step)
