@@ -121,7 +121,8 @@ def _describe_union(members: list[type[Section]], path: str, kinds: _Kinds) -> I
     if shared:
         yield "Keys of every kind, unless it lists its own:"
         yield _table(shared)
-    new, known = [], collections.defaultdict(list)
+    new: list[str] = []
+    known = collections.defaultdict(list)
     for member in members:
         tags = schema.tags(member)
         own = {
