@@ -96,19 +96,26 @@ class Trial:
         self._step = steps_of_all.lower(states, batch, numbers).compile()
         self._logits = runtime.jit(logits, program.dtype).lower(states, batch).compile()
 
-    def run(self, batches: Sequence[Batch]) -> list[Result]:
-        with_mup = self._measure(True, batches)
-        without = with_mup if self._is_base else self._measure(False, batches)
+    def run(self, batches: Sequence[Sequence[Batch]]) -> list[Result]:
+        """The means over seeds, each of which has its own batches."""
+
+        def mean(mup: bool) -> Result:
+            seeds = [self.measure(mup, seed, own) for seed, own in enumerate(batches)]
+            return {key: np.mean([one[key] for one in seeds], 0).tolist() for key in seeds[0]}
+
+        with_mup = mean(True)
+        without = with_mup if self._is_base else mean(False)
         return [self.names | with_mup | {"mup": True}, self.names | without | {"mup": False}]
 
-    def _measure(self, mup: bool, batches: Sequence[Batch]) -> Result:
+    def measure(self, mup: bool, seed: int, batches: Sequence[Batch]) -> Result:
         start, numbers = self._starts[mup]
-        states = start()
+        words = runtime.seed_words(seed)
+        states = start(words)
         before = np.asarray(self._logits(states, batches[-1]))
         for batch, values in zip(batches, numbers["check"], strict=False):
             states, _ = self._step(states, batch, values)
         change = np.asarray(self._logits(states, batches[-1])) - before
-        states, losses = start(), []
+        states, losses = start(words), []
         for batch, values in zip(batches, numbers["run"], strict=True):
             states, loss = self._step(states, batch, values)
             losses.append(loss)
@@ -118,10 +125,11 @@ class Trial:
 
 
 def _compiled_start(program: Program) -> Any:
-    def start() -> TrainState:
-        return jax.vmap(lambda _: program.init_state())(RATES)
+    def start(seed: jax.Array) -> TrainState:
+        state = program.init_state(program.blueprint.init(seed))
+        return jax.vmap(lambda _: state)(RATES)
 
-    return jax.jit(start).lower().compile()
+    return jax.jit(start).lower(runtime.seed_words(0)).compile()
 
 
 def _hyperparameters(program: Program) -> dict[str, np.ndarray]:
@@ -136,12 +144,12 @@ def _hyperparameters(program: Program) -> dict[str, np.ndarray]:
 
 
 def compile_trials(
-    family: str, optimizer: str, widths: Sequence[int], steps: int
-) -> tuple[list[Trial], list[Batch]]:
+    family: str, optimizer: str, widths: Sequence[int], steps: int, seeds: int
+) -> tuple[list[Trial], list[list[Batch]]]:
     config = config_of(family, optimizer, widths[0], widths[0], steps)
     data = open_data(config)
     with contextlib.closing(data.batches(config.training.batch_size)) as rows:
-        batches = jax.device_put([next(rows)[0] for _ in range(steps)])
+        batches = jax.device_put([[next(rows)[0] for _ in range(steps)] for _ in range(seeds)])
     with compilers(len(widths)) as pool:
         trials = pool.map(lambda w: Trial(family, optimizer, w, widths[0], steps, data), widths)
         return list(trials), batches
@@ -207,13 +215,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--optimizer", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
     parser.add_argument("--widths", nargs="+", type=int, default=WIDTHS, help="the base first")
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--seeds", type=int, default=1, help="to average over")
     parser.add_argument("--plot", type=Path, default=Path("docs/width_transfer.png"))
     options = parser.parse_args(argv)
     runtime.configure()
     results = []
     for optimizer in options.optimizer:
         for family in options.family:
-            trials, batches = compile_trials(family, optimizer, options.widths, options.steps)
+            trials, batches = compile_trials(
+                family, optimizer, options.widths, options.steps, options.seeds
+            )
             results += [result for trial in trials for result in trial.run(batches)]
     print(table(results))
     plot(results, options.plot)

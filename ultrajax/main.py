@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ultrajax import buckets, commands
 from ultrajax.errors import UltrajaxError
-from ultrajax.loggers import LOGGERS
+from ultrajax.loggers import LOGGERS, in_background_run
 from ultrajax.urls import redact
 
 
@@ -27,9 +27,10 @@ def _silence(descriptor: int) -> None:
 
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if not getattr(record, "shown_in_bar", False):
-            prefix = "warning: " if record.levelno >= logging.WARNING else ""
-            _say(prefix + self.format(record))
+        if record.levelno >= logging.WARNING:
+            _say(f"warning: {self.format(record)}")
+        elif getattr(record, "on_terminal", not in_background_run()):
+            _say(self.format(record))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

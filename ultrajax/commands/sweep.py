@@ -35,9 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sharing.add_argument(
         "--jobs",
         type=int,
-        default=1,
         metavar="N",
-        help="train this many runs at a time, each on an equal share of the GPUs (default: 1)",
+        help="train this many runs at a time, each on an equal share of the GPUs "
+        "(default: 1, but small runs on a CPU overlap)",
     )
     sharing.add_argument(
         "--index", type=int, metavar="I", help="train only this run of the grid, counted from 0"
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     grid = combinations(args.vary)
-    if args.jobs < 1:
+    if args.jobs is not None and args.jobs < 1:
         raise InputError(f"--jobs {args.jobs} must be at least 1.")
     if args.index is not None:
         if not 0 <= args.index < len(grid):
@@ -56,18 +56,20 @@ def run(args: argparse.Namespace) -> None:
         grid = [grid[args.index]]
     configs = _configs(args, grid)
 
-    from ultrajax.training.sweep import train_in_turn
+    from ultrajax.training.sweep import train_in_process
     from ultrajax.training.sweep_workers import train_side_by_side
 
-    setup = functools.partial(folded, args.config)
-    ends = (
-        train_side_by_side(configs, args.jobs, setup) if args.jobs > 1 else train_in_turn(configs)
-    )
-    outcomes = {}
-    for name, outcome in ends:
+    outcomes: dict[str, Outcome] = {}
+
+    def record(name: str, outcome: "Outcome") -> None:
         outcomes[name] = outcome
         if outcome.error:
             logger.warning("%s (%s): %s", name, outcome.status, outcome.error)
+
+    if args.jobs in (None, 1):
+        train_in_process(configs, record, overlaps=args.jobs is None)
+    else:
+        train_side_by_side(configs, record, args.jobs, functools.partial(folded, args.config))
     _print_ranked(grid, configs, outcomes)
     statuses = [outcome.status for outcome in outcomes.values()]
     if faults := statuses.count("failed") + statuses.count("refused"):

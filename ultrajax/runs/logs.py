@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from etils import epath
 
 from ultrajax import buckets
 from ultrajax.files import sync, write_atomically
-from ultrajax.loggers import LOGGERS
+from ultrajax.loggers import LOGGERS, in_background_run
 from ultrajax.runs import layout
 from ultrajax.runs.files import reporting_write_errors
 from ultrajax.urls import redact
@@ -107,6 +108,11 @@ def keeping_early_messages() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _attached(handler: logging.Handler) -> Iterator[None]:
+    """It gets the messages of this thread, and of those that train no other run."""
+    own, main = threading.get_ident(), threading.main_thread().ident
+    handler.addFilter(
+        lambda record: record.thread == own or not (record.thread == main or in_background_run())
+    )
     for logger in LOGGERS:
         logger.addHandler(handler)
     try:

@@ -9,6 +9,7 @@ from rich import progress
 from rich.console import Console
 
 from ultrajax.config.base import ENDLESS
+from ultrajax.loggers import in_background_run
 from ultrajax.runs.spending import Spending
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ class Progress:
             progress.MofNCompleteColumn(),
             progress.TextColumn("{task.description}"),
             console=Console(stderr=True),
-            disable=not (shown and sys.stderr.isatty()),
+            disable=not (shown and sys.stderr.isatty()) or in_background_run(),
             redirect_stdout=False,
             refresh_per_second=4,
             expand=True,
@@ -49,5 +50,5 @@ class Progress:
             parts.append(f"{datetime.timedelta(seconds=round(seconds_left))} left")
         text = "  ".join(parts)
         self._bar.update(self._task, completed=step, description=text)
-        shown = {"shown_in_bar": not self._bar.disable}
+        shown = {} if self._bar.disable else {"on_terminal": False}
         logger.info("step %d/%s  %s", step, self._end or "?", text, extra=shown)

@@ -9,24 +9,32 @@ import os
 import signal
 import threading
 from types import FrameType
-from typing import Any
+from typing import Any, ClassVar
 
 
 class StopRequest:
-    """A context manager. Off the main thread, where Python allows no handlers, it does nothing."""
+    """A context manager. While one is open, the others on any thread give that one.
+
+    Otherwise it does nothing off the main thread, where Python allows no handlers.
+    """
+
+    _open: ClassVar["StopRequest | None"] = None
 
     def __init__(self) -> None:
         self.signal_number: int | None = None
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "StopRequest":
-        if threading.current_thread() is threading.main_thread():
+        if StopRequest._open is None and threading.current_thread() is threading.main_thread():
+            StopRequest._open = self
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # nohup
                     self._previous[number] = signal.signal(number, self._receive)
-        return self
+        return StopRequest._open or self
 
     def __exit__(self, *_: object) -> None:
+        if StopRequest._open is self:
+            StopRequest._open = None
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 

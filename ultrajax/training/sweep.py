@@ -1,13 +1,16 @@
-"""Trains the runs of a sweep one after another. One that fails does not stop the others."""
+"""Trains the runs of a sweep in one process. One that fails does not stop the others."""
 
+import functools
 import gc
+import itertools
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from ultrajax.config import Config
 from ultrajax.errors import Diverged, InputError, Interrupted, UltrajaxError
+from ultrajax.training.overlap import Overlap
 from ultrajax.training.program_cache import ProgramCache, compiled_keys
 from ultrajax.training.trainer import train
 from ultrajax.urls import redact
@@ -21,25 +24,34 @@ class Outcome(NamedTuple):
     error: str | None = None
 
 
-def in_compiling_order(configs: Mapping[str, Config]) -> list[str]:
-    """The runs' names, with those that share their programs next to each other."""
+Record = Callable[[str, Outcome], None]  # called with a run's name as it ends
+
+
+def compiling_groups(configs: Mapping[str, Config]) -> list[list[str]]:
+    """The names of the runs that share their programs."""
     groups: dict[str, list[str]] = {}
     for name, config in configs.items():
         groups.setdefault(compiled_keys(config), []).append(name)
-    return [name for group in groups.values() for name in group]
+    return list(groups.values())
 
 
-def train_in_turn(configs: Mapping[str, Config]) -> Iterator[tuple[str, Outcome]]:
-    cache = ProgramCache()
-    for number, name in enumerate(in_compiling_order(configs), start=1):
-        logger.info("Run %d of %d: %s", number, len(configs), name)
-        yield name, outcome_of(configs[name], cache)
+def train_in_process(configs: Mapping[str, Config], record: Record, overlaps: bool) -> None:
+    cache, numbers = ProgramCache(), itertools.count(1)
+
+    def job(name: str) -> None:
+        shown = {"on_terminal": True}
+        logger.info("Run %d of %d: %s", next(numbers), len(configs), name, extra=shown)
+        record(name, outcome_of(configs[name], cache, overlap if overlaps else None))
+
+    for group in compiling_groups(configs):
+        overlap = Overlap([functools.partial(job, name) for name in group])
+        overlap.run_all()
 
 
-def outcome_of(config: Config, cache: ProgramCache) -> Outcome:
+def outcome_of(config: Config, cache: ProgramCache, overlap: Overlap | None = None) -> Outcome:
     gc.collect()  # The last run's arrays may still hang on reference cycles.
     try:
-        loss = train(config, program_cache=cache).val_loss
+        loss = train(config, program_cache=cache, overlap=overlap).val_loss
     except Interrupted:
         raise
     except Diverged as error:

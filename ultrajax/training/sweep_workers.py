@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -18,7 +18,7 @@ from ultrajax.config import Config
 from ultrajax.errors import InputError, Interrupted
 from ultrajax.training.program_cache import ProgramCache
 from ultrajax.training.signals import StopRequest
-from ultrajax.training.sweep import Outcome, in_compiling_order, outcome_of
+from ultrajax.training.sweep import Outcome, Record, compiling_groups, outcome_of
 
 logger = logging.getLogger(__name__)
 
@@ -28,13 +28,13 @@ _POLL_SECONDS = 0.2
 
 
 def train_side_by_side(
-    configs: Mapping[str, Config], jobs: int, setup: Callable[[], object]
-) -> Iterator[tuple[str, Outcome]]:
+    configs: Mapping[str, Config], record: Record, jobs: int, setup: Callable[[], object]
+) -> None:
     """Each worker calls `setup` first, so that it knows the plug-ins that this process does."""
     with ProcessPoolExecutor(1, _SPAWN) as pool:  # This process must not hold any GPU's memory.
         platform, count = pool.submit(_devices).result()
     shares = device_shares(platform, count, jobs, os.environ.get(_VISIBLE))
-    waiting = in_compiling_order(configs)[::-1]
+    waiting = [name for group in compiling_groups(configs) for name in group][::-1]
     idle = [_Worker(share, setup) for share in shares[: len(waiting)]]
     busy: dict[Any, tuple[_Worker, str]] = {}
     with StopRequest() as stop:
@@ -49,7 +49,7 @@ def train_side_by_side(
                     idle.append(worker)
                     outcome = worker.outcome()
                     if stop.signal_number is None:  # Slurm's signal ends the workers too.
-                        yield name, outcome
+                        record(name, outcome)
         finally:
             workers = [*idle, *(worker for worker, _ in busy.values())]
             for worker in workers:

@@ -39,6 +39,7 @@ from ultrajax.training.initial_weights import base_model
 from ultrajax.training.loop import Hook, LoopState, run_loop
 from ultrajax.training.memory import device_memory, out_of_memory_advice, require_room
 from ultrajax.training.monitor import Monitor
+from ultrajax.training.overlap import Overlap
 from ultrajax.training.program import Program
 from ultrajax.training.program_cache import ProgramCache
 from ultrajax.training.rate_jump import without_rate_jump
@@ -71,6 +72,7 @@ def train(
     data: Sequence[Any] | None = None,
     *,
     program_cache: ProgramCache | None = None,
+    overlap: Overlap | None = None,
 ) -> TrainResult:
     """Trains to the end of the run, to `training.stop_at_step`, or until a callback stops it.
 
@@ -82,6 +84,7 @@ def train(
         data: strings or records, such as a list or a `datasets.Dataset`, which are read as a
             `custom` source's would be.
         program_cache: how `ultrajax sweep` shares compiled programs between its runs.
+        overlap: how it overlaps their steps.
 
     A run made with `optimizer` or `data` resumes only when it is given them again.
     """
@@ -104,6 +107,7 @@ def train(
             optimizer,
             data,
             program_cache,
+            overlap,
             process_group,
             source_locks,
         )
@@ -115,6 +119,7 @@ def _train(
     optimizer: OptimizerFactory | None,
     records: Sequence[Any] | None,
     cache: ProgramCache | None,
+    overlap: Overlap | None,
     process_group: ProcessGroup,
     source_locks: contextlib.ExitStack,
 ) -> TrainResult:
@@ -168,7 +173,9 @@ def _train(
         try:
             process_group.gather("opened")
             with out_of_memory_advice(program):
-                result = _run(stages, run, transfer, tasks, callbacks, process_group, source_locks)
+                result = _run(
+                    stages, run, transfer, tasks, callbacks, overlap, process_group, source_locks
+                )
         except BaseException:
             run.discard_if_unused()
             raise
@@ -182,6 +189,7 @@ def _run(
     transfer: Transfer | None,
     tasks: HarnessTasks | None,
     callbacks: Callbacks,
+    overlap: Overlap | None,
     process_group: ProcessGroup,
     source_locks: contextlib.ExitStack,
 ) -> TrainResult:
@@ -209,8 +217,11 @@ def _run(
     sample = hooks.Sample(program, data, run, loop.state.params)
     profile = hooks.Profile(program.config.logging.profile_steps, run)
     harness: list[Hook] = [Harness(program, tasks, run, loop)] if tasks else []
+    in_order = [monitor, profile, validate, *harness, save, sample]
+    if overlap:
+        overlap.admit(stages.programs)
+        in_order.append(overlap)
     with contextlib.closing(stages.batches(loop.step, loop.position)) as batches:
-        in_order = [monitor, profile, validate, *harness, save, sample]
         run_loop(stages.program_at, program.task, loop, batches, in_order, callbacks, process_group)
     text = sample.text if process_group.is_main else None
     return TrainResult(run.path, loop.step, validate.loss, monitor.last_line.get("loss"), text)
