@@ -20,6 +20,7 @@ from tests.support import (
 from ultrajax import InputError, train
 from ultrajax.config.grid import combinations
 from ultrajax.main import main
+from ultrajax.training import overlap
 from ultrajax.training.program_cache import compiled_keys
 from ultrajax.training.sweep_workers import device_shares
 
@@ -59,6 +60,9 @@ def test_runs_share_one_step_and_equal_those_made_alone(capsys, monkeypatch):
     keys = {"logging.output_dir": "alone", "training.max_skipped_steps": 2}
     alone = train(tiny_config(lines[0]["values"] | keys, model=SMALL))
     assert_same_run(lines[0]["run"], "alone")
+    for line in lines[:3]:
+        log = Path(line["run"], "training.log").read_text()
+        assert (log.count("Run directory"), log.count("step 6/6"), log.count("Run 2")) == (1, 1, 0)
     assert lines[0]["val_loss"] == alone.val_loss < lines[1]["val_loss"]
 
     # A finished run is only looked up, wherever it stands in the grid.
@@ -122,10 +126,24 @@ def test_jobs_divide_the_gpus_that_are_visible():
         device_shares("gpu", 4, 3, None)
 
 
+def test_only_small_runs_on_one_cpu_overlap(monkeypatch):
+    def at_once(size, keys=()):
+        monkeypatch.setattr(overlap, "step_memory", lambda _: size)
+        return overlap.runs_at_once([tiny_program(keys)])
+
+    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    assert [at_once(size) for size in (2**20, 2**29, 2**31, None)] == [4, 2, 1, 1]
+    assert at_once(1, {"logging.profile_steps": [1, 2]}) == 1
+    assert (
+        at_once(1, {"parallel.mode": "ddp", "parallel.world_size": 2, "parallel.data.size": 2}) == 1
+    )
+
+
 @pytest.mark.slow
-def test_a_sweep_of_two_jobs_survives_a_stop_and_a_kill():
+@pytest.mark.parametrize("jobs", [[], ["--jobs=2"]], ids=["threads", "processes"])
+def test_runs_side_by_side_survive_a_stop_and_a_kill(jobs):
     keys = {"training.max_iters": 600, "training.checkpoint_interval_iters": 200}
-    grid = [*SWEEP, f"--vary={RATE}=[0.01,0.02,0.03]", "--jobs=2"]
+    grid = [*SWEEP, f"--vary={RATE}=[0.01,0.02,0.03]", *jobs]
     grid += [f"--config.{key}={value}" for key, value in keys.items()]
     runs = [Path(f"grid/{RATE}={rate}") for rate in (0.01, 0.02, 0.03)]
 
@@ -138,11 +156,13 @@ def test_a_sweep_of_two_jobs_survives_a_stop_and_a_kill():
             process.communicate()  # The pipe closes once no worker is left.
         return process.returncode
 
-    assert ended_by(signal.SIGTERM, runs[0] / "metrics.jsonl") == 128 + signal.SIGTERM
-    assert (runs[0] / "checkpoint" / str(max(logged(runs[0], "loss")))).exists()
+    assert ended_by(signal.SIGTERM, runs[1] / "checkpoint" / "200") == 128 + signal.SIGTERM
+    for run in runs[:2]:
+        assert (run / "checkpoint" / str(max(logged(run, "loss")))).exists()
+    assert jobs or max(logged(runs[0], "loss")) < 600  # the second began before the first ended
     assert ended_by(signal.SIGKILL, runs[2] / "checkpoint" / "200") == -signal.SIGKILL
     subprocess.run(command(*grid), check=True)
-    for run, rate in (runs[0], 0.01), (runs[2], 0.03):
+    for run, rate in zip(runs, (0.01, 0.02, 0.03), strict=True):
         own = {RATE: rate, "logging.output_dir": f"alone-{rate}"}
         alone = train(tiny_config(keys | own, model=SMALL))
         assert_same_run(run, alone.run_dir)
