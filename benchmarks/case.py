@@ -34,6 +34,7 @@ class Case:
     name: str
     prepare: Callable[[], Measure]  # compiles, perhaps beside other cases; holds little memory
     peer: Peer | None
+    step: tuple[str, Mapping[str, Any]] | None = None  # its preset and overrides, if it times one
 
 
 def step_case(
@@ -56,7 +57,7 @@ def step_case(
 
         return prepare_step(preset or name, overrides or {}, checked_with or {}, card)
 
-    return Case(name, prepare, peer)
+    return Case(name, prepare, peer, None if card else (preset or name, overrides or {}))
 
 
 def op_case(

@@ -11,8 +11,9 @@ import functools
 import importlib
 import importlib.util
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 
@@ -34,6 +35,7 @@ __all__ = [
     "current_card",
     "current_target",
     "record_choices",
+    "recordable",
     "target",
 ]
 
@@ -47,7 +49,12 @@ class UnsupportedBackend(ValueError):
     """A back end that was asked for by name cannot run the call."""
 
 
-_recorders: contextvars.ContextVar[tuple[dict[str, str], ...]] = contextvars.ContextVar(
+class _Recorder(NamedTuple):
+    choices: dict[str, str]
+    aliases: dict[Callable[..., Any], Callable[..., Any]]
+
+
+_recorders: contextvars.ContextVar[tuple[_Recorder, ...]] = contextvars.ContextVar(
     "recorders", default=()
 )
 
@@ -56,11 +63,18 @@ _recorders: contextvars.ContextVar[tuple[dict[str, str], ...]] = contextvars.Con
 def record_choices() -> Iterator[dict[str, str]]:
     """Collects op -> back end for calls traced inside; a trace that JAX has cached adds none."""
     choices: dict[str, str] = {}
-    token = _recorders.set((*_recorders.get(), choices))
+    token = _recorders.set((*_recorders.get(), _Recorder(choices, {})))
     try:
         yield choices
     finally:
         _recorders.reset(token)
+
+
+def recordable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An alias of `function`, whose traces JAX caches only within the current recording."""
+    if not (recorders := _recorders.get()):
+        return function
+    return recorders[-1].aliases.setdefault(function, functools.partial(function))
 
 
 def choose(op: str, backend: str, order: Sequence[str], call: object) -> ModuleType:
@@ -84,8 +98,8 @@ def choose(op: str, backend: str, order: Sequence[str], call: object) -> ModuleT
                 _warn_once(f"{op} does without its Pallas kernel, since {reason}. {_ADVICE}")
         if reason is None:
             assert isinstance(module, ModuleType)
-            for choices in _recorders.get():
-                choices[op] = name
+            for recorder in _recorders.get():
+                recorder.choices[op] = name
             return module
         reasons.append(f"{op} cannot use the {name} back end: {reason}")
         logger.debug(reasons[-1])

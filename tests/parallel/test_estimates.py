@@ -8,7 +8,7 @@ import pytest
 from jax.experimental import pallas as pl
 
 from tests.parallel.cases import MODELS, RECOMPUTE, layout, program_of
-from tests.support import VOCAB, tiny_config, tiny_program
+from tests.support import TRANSFORMER, VOCAB, tiny_config, tiny_program
 from ultrajax import load_config
 from ultrajax.parallel.layout import Layout
 from ultrajax.parallel.traffic import Route, sent_by_route
@@ -50,8 +50,8 @@ def test_arrays_pass_through_memory_only_between_fusions(function, matrices):
     assert moved == pytest.approx(matrices * 64 * 64 * 4, abs=4)
 
 
-def step_time(sent, on=None, keys=()):
-    program, on = tiny_program(keys), on or Layout()
+def step_time(sent, on=None, keys=(), model=TRANSFORMER):
+    program, on = tiny_program(keys, model=model), on or Layout()
     cluster = Cluster(CHIP, h100s(on.devices))
     return cluster.step_time(program.config, program.blueprint, on, sent, moved=9e5)
 
@@ -61,12 +61,26 @@ def test_a_step_takes_its_flops_and_its_memory_traffic():
     # The attention of a token to itself counts among the products.
     products = tokens * (6 * (layers + VOCAB * 16) + 3 * attention) / 0.7e9
     plain = step_time({})
-    assert plain == pytest.approx((products, tokens * 3 * attention * 7 / 0.4e9, 1, 0, 0))
+    assert plain == pytest.approx((products, tokens * 3 * attention * 7 / 0.4e9, 0, 1, 0, 0))
     again = step_time({}, keys=RECOMPUTE)
     assert again.products - plain.products == pytest.approx(
         tokens * (2 * layers + attention) / 0.7e9
     )
     assert again.attention == pytest.approx(plain.attention * 4 / 3)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "share"),
+    [("mamba1_selective_scan", 0.0075), ("mamba2_state_space_duality", 0.12)],
+)
+def test_a_scan_runs_at_the_rate_of_its_kernel(kernel, share):
+    model = {"architecture": "mamba", "sequence_kernel": kernel, "n_layer": 2, "n_embd": 64}
+    model |= {"mamba": {"d_state": 8}}
+    time, flops = step_time({}, model=model), 4 * 8 * 2 * 3 * 4 * 128 * 8
+    assert time.scans == pytest.approx(flops / (share * 1e9))
+    whole = 4 * 8 * tiny_program(model=model).flops_per_token
+    assert time.products == pytest.approx((whole - flops) / 0.7e9)
+    assert step_time({}, keys=RECOMPUTE, model=model).scans == pytest.approx(time.scans * 4 / 3)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +99,7 @@ def test_a_collective_takes_its_slowest_link(on, route, seconds):
 
 def test_the_time_to_finish_adds_up_the_stages(monkeypatch):
     monkeypatch.setattr(estimates, "chip_of", lambda _: CHIP)
-    monkeypatch.setattr(estimates, "_step_time", lambda own, _: estimates.StepTime(own.s, *[0] * 4))
+    monkeypatch.setattr(estimates, "_step_time", lambda own, _: estimates.StepTime(own.s, *[0] * 5))
     keys = {
         "training.precision": "bfloat16",
         "training.stages": [{"from_step": 4, "block_size": 16}],

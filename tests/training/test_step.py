@@ -106,3 +106,10 @@ def test_float16_gradients_for_checks_are_taken_under_the_loss_scale():
 def test_the_loss_scale_doubles_after_a_calm_stretch():
     calm = LossScale(jnp.float32(8), jnp.int32(1998)).adjusted(jnp.bool(True))
     assert (tuple(calm), tuple(calm.adjusted(jnp.bool(True)))) == ((8, 1999), (16, 0))
+
+
+def test_a_second_trace_of_recomputed_layers_reports_their_kernels_too():
+    for _ in range(2):
+        program = tiny_program({"training.recompute": "full"})
+        program.trace_step()
+        assert {"attention", "swiglu", "rms_norm"} <= program.kernels.keys()

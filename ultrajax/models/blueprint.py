@@ -1,5 +1,7 @@
 """A model without its arrays. Parameters travel apart from it, as a flat dict of dotted names."""
 
+import collections
+import functools
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,6 +21,7 @@ from ultrajax.models.dragon.model import Dragon
 from ultrajax.models.from_config import model_spec
 from ultrajax.models.frozen import freeze, matching
 from ultrajax.models.lora import Lora, factor_names
+from ultrajax.models.mixer import Mixer
 from ultrajax.models.mup import with_scaled_init
 from ultrajax.models.weights import Params, Weight
 from ultrajax_kernels.dropout import fold
@@ -134,6 +137,18 @@ class Blueprint:
             if is_dense and self.lora and name in self.lora.targets:
                 flops += 6 * sum(self.weights[part].size for part in factor_names(name))
         return flops
+
+    @functools.cached_property
+    def scan_flops_per_token(self) -> dict[str, float]:
+        """Of the layers' recurrences in the forward pass, by op."""
+        model = self._structure.unflatten(self.declared.values())
+        layers = [model.layer(index) for index in range(model.n_layer)]
+        total: dict[str, float] = collections.defaultdict(float)
+        for part in jax.tree.leaves(layers, is_leaf=lambda node: isinstance(node, Mixer)):
+            if isinstance(part, Mixer):
+                for op, flops in part.scan_flops_per_token().items():
+                    total[op] += flops
+        return dict(total)
 
     def layer_flops_per_token(self, block_size: int) -> float:
         """Of the layers' forward pass, which full recomputation runs again."""

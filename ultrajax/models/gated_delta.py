@@ -105,8 +105,11 @@ class GatedDelta(Mixer):
         return inputs | {"memory": ("rows", AXIS, None, None)}
 
     def flops_per_token(self, block_size: int) -> float:
-        """With the recurrent form's two reads and one write, whichever form runs."""
-        config = self.spec.config
         convolutions = sum(conv.flops_per_token() for conv in self._convolutions().values())
-        recurrence = 6 * config.value_heads * config.key_dim * config.value_dim
+        recurrence = sum(self.scan_flops_per_token().values())
         return super().flops_per_token(block_size) + convolutions + recurrence
+
+    def scan_flops_per_token(self) -> dict[str, float]:
+        """The recurrent form's two reads and one write, whichever form runs."""
+        config = self.spec.config
+        return {"gated_delta": 6 * config.value_heads * config.key_dim * config.value_dim}

@@ -49,3 +49,7 @@ class Mixer(nnx.Module):
         """Of the forward pass; by default those of its `Linear` layers."""
         parts = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Linear))
         return sum(part.flops_per_token for part in parts if isinstance(part, Linear))
+
+    def scan_flops_per_token(self) -> dict[str, float]:
+        """Those of them that a recurrence does, by the name of its op."""
+        return {}

@@ -20,7 +20,7 @@ from ultrajax.models.recompute import POLICIES
 from ultrajax.models.shards import gathered, has_shards
 from ultrajax.models.spec import LayerSpec
 from ultrajax.models.weights import stacked
-from ultrajax_kernels.backends import current_target
+from ultrajax_kernels.backends import current_target, recordable
 
 # On a GPU, XLA gives a concatenation of up to four arrays a kernel with one output. Each of AdamW's
 # three results would then take its own pass, and the moments a copy: twice the memory traffic.
@@ -37,7 +37,9 @@ def apply_layer(
         layer = gathered(layer)
     call = _call
     if mode.recompute != "none" or mode.rederive_weights:
-        call = jax.checkpoint(call, prevent_cse=prevent_cse, policy=POLICIES[mode.recompute])
+        call = jax.checkpoint(
+            recordable(call), prevent_cse=prevent_cse, policy=POLICIES[mode.recompute]
+        )
     x, state, aux = call(layer, x, state, ctx)
     if mode.measured_layers:
         stream = jax.lax.stop_gradient(jax.tree.leaves(x)[0])  # every model's first leaf

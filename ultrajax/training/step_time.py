@@ -19,13 +19,17 @@ from ultrajax.training.chips import Chip
 
 PRODUCT_SHARE = 0.7  # of the peak FLOP/s, on a long series of large matrix products
 ATTENTION_SHARE = 0.4  # the same, on attention's two passes
+# The same, on each scan's two passes. A chunked form does more than the FLOPs that are counted, and
+# Mamba-1's has no use for the matrix units.
+SCAN_SHARES = {"ssd": 0.12, "ssd_trapezoidal": 0.084, "gated_delta": 0.13, "selective_scan": 0.0075}
 MEMORY_SHARE = 0.9  # of the memory's bandwidth, on a copy
 LINK_SHARE = 0.8  # of a link's; assumed
 
 METHOD = (
-    f"FLOPs at {PRODUCT_SHARE:.0%} of the chip's peak (attention's at {ATTENTION_SHARE:.0%}), plus "
-    f"the memory traffic outside XLA's products at {MEMORY_SHARE:.0%} of its bandwidth, plus the "
-    f"collectives at {LINK_SHARE:.0%} of the links', of which FSDP's hide behind the rest"
+    f"FLOPs at {PRODUCT_SHARE:.0%} of the chip's peak (attention's at {ATTENTION_SHARE:.0%}, and a "
+    "scan's at its kernel's own share), plus the memory traffic outside XLA's products at "
+    f"{MEMORY_SHARE:.0%} of its bandwidth, plus the collectives at {LINK_SHARE:.0%} of the links', "
+    "of which FSDP's hide behind the rest"
 )
 
 
@@ -34,6 +38,7 @@ class StepTime(NamedTuple):
 
     products: float
     attention: float
+    scans: float
     memory_traffic: float
     collectives: float  # those that nothing hides
     pipeline_bubble: float
@@ -61,15 +66,19 @@ class Cluster:
             again = recomputes(config) * blueprint.layer_flops_per_token(length)
             return tokens * (blueprint.flops_per_token(length) + again)
 
+        passes = 3 + recomputes(config)
+        scanned = {op: passes * tokens * n for op, n in blueprint.scan_flops_per_token.items()}
+        scans = sum(n / (SCAN_SHARES[op] * self.chip.flops) for op, n in scanned.items())
         # Attention is what grows with the row.
-        products = flops(1) / (PRODUCT_SHARE * self.chip.flops)
+        products = (flops(1) - sum(scanned.values())) / (PRODUCT_SHARE * self.chip.flops)
         attention = (flops(training.block_size) - flops(1)) / (ATTENTION_SHARE * self.chip.flops)
         memory = moved / (MEMORY_SHARE * self.chip.memory)
-        busy = products + attention + memory
+        busy = products + attention + scans + memory
         seconds = {route: size / self._bandwidth(layout, route) for route, size in sent.items()}
         hidden = min(sum(seconds[route] for route in filter(_is_fsdp, seconds)), busy)
         idle = (layout.stages - 1) / (pipeline.microbatches * pipeline.virtual_stages_per_rank)
-        return StepTime(products, attention, memory, sum(seconds.values()) - hidden, idle * busy)
+        exposed = sum(seconds.values()) - hidden
+        return StepTime(products, attention, scans, memory, exposed, idle * busy)
 
     def _bandwidth(self, layout: Layout, route: Route) -> float:
         machines = np.arange(layout.devices).reshape(layout.shape) // neighbours(self.devices)

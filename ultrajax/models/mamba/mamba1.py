@@ -22,6 +22,7 @@ State = dict[str, jax.Array]
 
 class Mamba1(MambaMixer):
     splits_length = True
+    scan_op = "selective_scan"
 
     def __init__(self, width: int, spec: MambaSpec) -> None:
         super().__init__(width, spec)

@@ -19,6 +19,7 @@ State = dict[str, jax.Array]
 
 class Mamba2(MultiHeadMixer):
     splits_length = True
+    scan_op = "ssd"
 
     def __init__(self, width: int, spec: MambaSpec) -> None:
         super().__init__(width, spec)

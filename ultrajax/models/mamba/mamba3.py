@@ -18,6 +18,7 @@ from ultrajax_kernels.ssd import TrapezoidalState, ssd_trapezoidal, trapezoidal_
 
 class Mamba3(MultiHeadMixer):
     splits_length = True
+    scan_op = "ssd_trapezoidal"
 
     def __init__(self, width: int, spec: MambaSpec) -> None:
         super().__init__(width, spec)

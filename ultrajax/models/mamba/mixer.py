@@ -8,6 +8,7 @@ The weights' names, in the papers' letters: `value` is x, `gate` z, `step` Δ, `
 """
 
 import math
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,8 @@ from ultrajax.models.weights import Role, redeclared, weight
 class MambaMixer(Mixer):
     """Its state is float32, and has a fixed size."""
 
+    scan_op: ClassVar[str]
+
     def __init__(self, width: int, spec: MambaSpec) -> None:
         self.config, self.backend = spec.config, spec.backend
         self.axis = axis = spec.axis
@@ -37,8 +40,11 @@ class MambaMixer(Mixer):
         )
 
     def flops_per_token(self, block_size: int) -> float:
-        """Projections, and the write and read of the recurrent form, whichever form runs."""
-        return super().flops_per_token(block_size) + 4 * self.channels * self.config.d_state
+        return super().flops_per_token(block_size) + sum(self.scan_flops_per_token().values())
+
+    def scan_flops_per_token(self) -> dict[str, float]:
+        """The write and read of the recurrent form, whichever form runs."""
+        return {self.scan_op: 4 * self.channels * self.config.d_state}
 
     def from_input(self, outputs: int, axis: str | None) -> Linear:
         return Linear((self.width, outputs), ("embed", axis), group="mamba")
