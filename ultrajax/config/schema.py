@@ -1,5 +1,6 @@
 """Questions about the schema's type annotations, for code that must not know its sections."""
 
+import functools
 from collections.abc import Iterable
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -41,8 +42,16 @@ def choices(types: Types) -> list[Any]:
 
 def key_types(types: Types, key: str) -> Types:
     """What `key` may hold in a table of these types; nothing if it is unknown."""
-    fields = (section.model_fields.get(key) for section in sections(types))
-    return _flatten(field.annotation for field in fields if field)
+    return list(_types_by_key(tuple(types)).get(key, ()))
+
+
+@functools.cache  # Every key of every layer asks.
+def _types_by_key(types: tuple[Any, ...]) -> dict[str, Types]:
+    annotations: dict[str, list[Any]] = {}
+    for section in sections(list(types)):
+        for key, field in section.model_fields.items():
+            annotations.setdefault(key, []).append(field.annotation)
+    return {key: _flatten(held) for key, held in annotations.items()}
 
 
 def item_types(types: Types) -> Types:
