@@ -24,7 +24,8 @@ space := $(subst ,, )
 installed = .venv/installed-$(subst $(space),$(comma),$(or $(sort $(1) $(ACCELERATOR) $(EXTRAS)),base))
 
 # Neighbouring tests share compiled programs, and `worksteal` keeps most of them in one worker.
-PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+# Without bytecode, every process that a test starts would compile our source again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist worksteal
 
 .PHONY: train install lint test test-slow test-near benchmark docs
 

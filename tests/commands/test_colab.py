@@ -116,7 +116,13 @@ def test_their_lengths_and_warm_ups(run):
     assert rates[2] < rates[1]
 
 
-@pytest.mark.parametrize("name", GUIDE)
+# The notebook's tests train on dummy data and stream C4, and so does the command for W&B.
+REPEATED = ("dummy", "c4", "wikipedia")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in REPEATED)) for name in GUIDE]
+)
 def test_they_train_at_a_small_size(name, run):
     if name == "wandb":
         pytest.importorskip("wandb")

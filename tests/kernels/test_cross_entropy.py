@@ -1,7 +1,4 @@
 import functools
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -120,9 +117,9 @@ def test_only_differentiation_computes_gradients():
     assert products == [1, 3]
 
 
-def check_on_a_mesh():
+def test_split_rows_and_vocabulary():
     """Rows over two devices, and the vocabulary over three: the last holds only padding."""
-    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 3)), ("data", "vocab"))
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:6], (2, 3)), ("data", "vocab"))
     specs = (jax.P("data"), jax.P("vocab"), jax.P("data"), jax.P("data"))
 
     def total(x, head, targets, weights, *, backend):
@@ -143,14 +140,6 @@ def check_on_a_mesh():
             function, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=check_vma
         )
         assert_same(split, functools.partial(loss, backend="reference"), *inputs(), tolerance=1e-6)
-
-
-def test_split_rows_and_vocabulary():
-    script = (
-        "import jax; jax.config.update('jax_num_cpu_devices', 6);"
-        f"import {__name__} as tests; tests.check_on_a_mesh()"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
 
 
 @support.needs_pallas

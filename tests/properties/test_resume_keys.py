@@ -52,6 +52,7 @@ def keys_read_during(launch, patch):
 
 def changes_of(config, tables):
     """For every key of the schema that can change alone: the key, and `config` so changed."""
+    before = config.to_dict()
     for key, types in leaf_keys():
         values = schema.choices(types) + [v for kind in types for v in VALUES.get(kind, [])]
         for value in values if key.startswith(tables) and "[]" not in key else []:
@@ -59,7 +60,7 @@ def changes_of(config, tables):
                 changed = revised(config, *override_layers({key: value}, [Config]))
             except InputError:
                 continue
-            if key in changed_keys(config.to_dict(), changed.to_dict()):
+            if key in changed_keys(before, changed.to_dict()):
                 yield key, changed
                 break
 
