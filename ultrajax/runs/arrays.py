@@ -12,7 +12,8 @@ from etils import epath
 from ultrajax import buckets
 from ultrajax.runs.checksums import ARRAYS
 
-CHUNK_BYTES = 2**25
+# Each of TensorStore's threads leaves a few chunks with malloc, which an export's peak includes.
+CHUNK_BYTES = 2**23
 
 _INDEX = "manifest.ocdbt"  # Joins what each process wrote into one store.
 _PLAIN = re.compile(r"(?!.*\.__lock)[\w/ .,=+@~-]*", re.ASCII)

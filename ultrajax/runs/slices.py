@@ -27,7 +27,7 @@ from ultrajax.runs.lookup import CheckpointRef
 from ultrajax.runs.manifest import Manifest, read_manifest, require_present
 from ultrajax.runs.orbax_noise import cause_of
 
-_BLOCK_SIZE = CHUNK_BYTES // 8  # elements
+_BLOCK_SIZE = CHUNK_BYTES // 4  # elements
 
 
 def blocks(shape: tuple[int, ...]) -> list[Any]:
