@@ -16,8 +16,8 @@ from benchmarks.results import RESULTS
 from benchmarks.timing import GIB
 from ultrajax.training.planning import plan
 
-CASES = ("llama124m", "llama1b", "gpt2", "smol135", "qwen06", "wide", "bdh25m")
-CASES += ("mamba1", "mamba2", "mamba3")
+TRANSFORMERS = ("llama124m", "llama1b", "gpt2", "smol135", "qwen06", "wide")
+CASES = (*TRANSFORMERS, "bdh25m", "mamba1", "mamba2", "mamba3")
 MOST_MEMORY_ERROR, MOST_TIME_ERROR = 0.05, 0.2
 
 
