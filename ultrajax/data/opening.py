@@ -9,29 +9,31 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ultrajax.config.dataset import DEFAULT_SPLIT_RATIO, Part
+from ultrajax.config.dataset import Part
 from ultrajax.config.dataset_sources import (
     DummyConfig,
-    HubPresetConfig,
-    NamedCorpusConfig,
     SourceConfig,
 )
-from ultrajax.config.staging import stage_configs
-from ultrajax.config.tasks import RECORD_TASKS, GrpoConfig
+from ultrajax.config.tasks import GrpoConfig
 from ultrajax.config.universality import UniversalityManifestConfig, UniversalityNcaConfig
 from ultrajax.data.cache import cache_folder, digest
 from ultrajax.data.chat.format import ChatFormat
 from ultrajax.data.chat.packing import chat_corpus
 from ultrajax.data.corpus import Corpus, TokenSpan, prepared_corpus, summarize, with_row_length
-from ultrajax.data.documents import Source
 from ultrajax.data.dummy import DEFAULT_VOCAB_SIZE, prepare_dummy
 from ultrajax.data.encoding import Encoder
-from ultrajax.data.holdout import Holdout
-from ultrajax.data.overlap import TrainedPrompts, agreed_holdouts, without_copies
+from ultrajax.data.entries import (
+    Entry,
+    of_other_stages,
+    open_entry,
+    separated,
+    undivided,
+    without_leaks,
+)
+from ultrajax.data.overlap import TrainedPrompts
 from ultrajax.data.pairs import pair_corpus
 from ultrajax.data.prompts import PromptList
 from ultrajax.data.rows import Span
-from ultrajax.data.sources import open_source
 from ultrajax.data.store_part import TokenCache
 from ultrajax.data.streamed_corpus import streamed_corpus
 from ultrajax.data.text_files import read_text
@@ -58,30 +60,6 @@ class Corpora(NamedTuple):
     prompts: PromptList | None = None  # which the rows name, if the task completes prompts
 
 
-class _Entry(NamedTuple):
-    """A source's keys, completed from the `dataset` table, and its files if it has text."""
-
-    table: str
-    keys: SourceConfig
-    cache: TokenCache
-    holdout: Holdout
-    source: Source | None
-
-    def with_source(self, **fields: Any) -> _Entry:
-        return self._replace(source=self.source and dataclasses.replace(self.source, **fields))
-
-    def with_ratio(self, ratio: float) -> _Entry:
-        return self._replace(holdout=self.holdout._replace(ratio=ratio))
-
-    @property
-    def name(self) -> str:
-        return self.source.name if self.source else self.table
-
-    @property
-    def content_keys(self) -> set[str]:
-        return {file.content_key for file in self.source.train} if self.source else set()
-
-
 def open_corpora(
     config: Config,
     tokenizer: Tokenizer | None = None,
@@ -100,11 +78,11 @@ def open_corpora(
     folder, commits = cache_folder(dataset.cache_dir), dict(hub_commits or {})
     cache = TokenCache(folder, process_group, dataset.max_cache_gb * 1e9, commits)
     entries = [
-        _entry(config, f"dataset.{prefix}".rstrip("."), keys, cache, records)
+        open_entry(config, f"dataset.{prefix}".rstrip("."), keys, cache, records)
         for prefix, keys in dataset.sources().items()
     ]
     mends_leaks = dataset.split_by == "hash" and not whole
-    elsewhere = _of_other_stages(run or config, entries, cache, records) if mends_leaks else []
+    elsewhere = of_other_stages(run or config, entries, cache, records) if mends_leaks else []
     if tokenizer is None:
         tokenizer = _tokenizer(config, entries, cache)
     _choose_bos(config, tokenizer)
@@ -112,15 +90,15 @@ def open_corpora(
     own_cache = dataclasses.replace(cache, folder=cache.folder / "validation")
     apart, named = None, {}
     if whole:
-        entries = [_undivided(entry) for entry in entries]
+        entries = [undivided(entry) for entry in entries]
     elif dataset.validation is not None:
-        apart = _entry(config, "dataset.validation", dataset.validation, own_cache)
-        entries, apart = _separated(entries, apart)
+        apart = open_entry(config, "dataset.validation", dataset.validation, own_cache)
+        entries, apart = separated(entries, apart)
     for index, each in enumerate(() if whole else dataset.validation_sets):
-        own = _entry(config, f"dataset.validation_sets[{index}].source", each.source, own_cache)
-        entries, named[each.name] = _separated(entries, own)
+        own = open_entry(config, f"dataset.validation_sets[{index}].source", each.source, own_cache)
+        entries, named[each.name] = separated(entries, own)
     if mends_leaks:
-        entries, (apart, *others) = _without_leaks(
+        entries, (apart, *others) = without_leaks(
             entries, [apart, *named.values()], elsewhere, cache
         )
         named = {name: each for name, each in zip(named, others, strict=True) if each}
@@ -128,7 +106,7 @@ def open_corpora(
     if isinstance(task, GrpoConfig):
         prompts = PromptList(block_size, task.completion_tokens(block_size), task.group_size)
 
-    def corpus_of(entry: _Entry) -> Corpus:
+    def corpus_of(entry: Entry) -> Corpus:
         return _corpus(config, entry, tokenizer, first_block_size, prompts)
 
     weights = [entry.keys.weight if isinstance(entry.keys, Part) else 1.0 for entry in entries]
@@ -176,108 +154,7 @@ def open_corpora(
     )
 
 
-def _entry(
-    config: Config, table: str, keys: SourceConfig, cache: TokenCache, records: Any = None
-) -> _Entry:
-    dataset, ratio = config.dataset, config.dataset.train_split_ratio
-    if isinstance(keys, Part):
-        if keys.cache_dir:
-            cache = dataclasses.replace(cache, folder=cache_folder(keys.cache_dir))
-        ratio = keys.train_split_ratio or ratio
-    if dataset.type == "mix" and not table.startswith("dataset.validation"):
-        defaults = SourceConfig.model_fields
-        unset = [key for key in dataset.used_keys if getattr(keys, key) is defaults[key].default]
-        keys = keys.model_copy(update={key: getattr(dataset, key) for key in unset})
-    task = config.training.task.type
-    if keys.is_chat() or task in RECORD_TASKS:
-        keys = keys.model_copy(update={"streaming": False})
-    given = None if dataset.type == "mix" else records
-    source = open_source(keys, dataset.tokenizer, cache, table, given, task)
-    return _Entry(table, keys, cache, Holdout(ratio, dataset.split_by, dataset.split_seed), source)
-
-
-def _undivided(entry: _Entry) -> _Entry:
-    if entry.source is None:
-        return entry
-    files = [*entry.source.train, *entry.source.test]
-    return entry.with_source(train=files, test=())._replace(holdout=Holdout(1, "hash", 0))
-
-
-def _separated(entries: list[_Entry], apart: _Entry) -> tuple[list[_Entry], _Entry]:
-    """The sources to train on and `dataset.validation`, so that no file is in both."""
-    if apart.source is None:
-        return entries, apart
-    ratio = apart.keys.train_split_ratio if isinstance(apart.keys, Part) else None
-    for index, entry in enumerate(entries):
-        if entry.content_keys == apart.content_keys and not apart.source.validation:
-            # The same source twice: both must draw the line at the same documents.
-            same = (
-                entry if entry.holdout.ratio < 1 else entry.with_ratio(ratio or DEFAULT_SPLIT_RATIO)
-            )
-            return [*entries[:index], same, *entries[index + 1 :]], same
-    files = apart.source.validation or apart.source.train
-    for entry in entries:
-        if entry.content_keys < {file.content_key for file in files}:  # as a folder that holds it
-            files = [file for file in files if file.content_key not in entry.content_keys]
-    keys = {file.content_key for file in files}
-    entries = [
-        _without(entry, keys, apart.table) if entry.content_keys & keys else entry
-        for entry in entries
-    ]
-    if ratio and ratio < 1 and not apart.source.validation:
-        return entries, apart.with_source(train=files)
-    return entries, apart.with_source(train=(), validation=files)
-
-
-def _without(entry: _Entry, content_keys: set[str], holder: str) -> _Entry:
-    assert entry.source is not None
-    files = [file for file in entry.source.train if file.content_key not in content_keys]
-    if not files:
-        raise InputError(f"{entry.table} has only files that {holder} holds out.")
-    logger.info("The files of %s are left out of %s.", holder, entry.table)
-    return entry.with_source(train=files, correction="the validation's files are not trained on")
-
-
-def _of_other_stages(
-    run: Config, own: list[_Entry], cache: TokenCache, records: Any
-) -> list[_Entry]:
-    """The sources that the run trains on, and this stage does not."""
-
-    def identity(keys: SourceConfig) -> str:
-        return keys.model_dump_json(exclude={"weight"})
-
-    entries, seen = [], {identity(entry.keys) for entry in own}
-    for stage in [run, *stage_configs(run)]:
-        for prefix, keys in stage.dataset.sources().items():
-            if identity(keys) not in seen:
-                seen.add(identity(keys))
-                entries.append(_entry(stage, f"dataset.{prefix}".rstrip("."), keys, cache, records))
-    known = {(entry.source.key, entry.holdout) for entry in own if entry.source}
-    return [e for e in entries if e.source and (e.source.key, e.holdout) not in known]
-
-
-def _without_leaks(
-    entries: list[_Entry], scored: list[_Entry | None], elsewhere: list[_Entry], cache: TokenCache
-) -> tuple[list[_Entry], list[_Entry | None]]:
-    """The sources to train on and those that are only `scored`, with no document on both sides."""
-    trained = [*entries, *elsewhere]
-    validated = [e.source for e in [*trained, *scored] if e and e.source and e.source.validation]
-    sources = []
-    for entry in trained:
-        # A published corpus keeps its own splits, as WikiText does the headings that they share.
-        is_published = isinstance(entry.keys, HubPresetConfig | NamedCorpusConfig)
-        own = entry.source.key if entry.source and is_published else None
-        others = [source for source in validated if source.key != own]
-        sources.append(entry.source and without_copies(entry.source, others, cache))
-    holdouts = agreed_holdouts(sources, [entry.holdout for entry in trained], cache)
-    mended = {
-        id(entry): entry._replace(source=source, holdout=holdout)
-        for entry, source, holdout in zip(trained, sources, holdouts, strict=True)
-    }
-    return [mended[id(e)] for e in entries], [mended.get(id(e), e) for e in scored]
-
-
-def _names(entries: list[_Entry]) -> list[str]:
+def _names(entries: list[Entry]) -> list[str]:
     """Each source's type, with its index in the mix if another has the same."""
     counts = collections.Counter(entry.keys.type for entry in entries)
     return [
@@ -286,7 +163,7 @@ def _names(entries: list[_Entry]) -> list[str]:
     ]
 
 
-def _tokenizer(config: Config, entries: list[_Entry], cache: TokenCache) -> Tokenizer:
+def _tokenizer(config: Config, entries: list[Entry], cache: TokenCache) -> Tokenizer:
     size = config.model.vocab_size
     if config.dataset.type == "dummy":
         return Pretokenized(size or DEFAULT_VOCAB_SIZE)
@@ -328,7 +205,7 @@ def _choose_template(config: Config, tokenizer: Tokenizer) -> None:
 
 def _corpus(
     config: Config,
-    entry: _Entry,
+    entry: Entry,
     tokenizer: Tokenizer,
     first_block_size: int | None,
     prompts: PromptList | None,
