@@ -24,7 +24,7 @@ def check(tokens: int, width: int, hidden: int, dtype: Any, scale: float = 1) ->
 
 def adapted_check(tokens: int, width: int, hidden: int, rank: int, dtype: Any) -> Check:
     def factors(inputs: int, outputs: int) -> Factors:
-        return Factors._make([normal(4, inputs, rank) / inputs**0.5, normal(5, rank, outputs)])
+        return Factors(normal(4, inputs, rank) / inputs**0.5, normal(5, rank, outputs) / rank)
 
     def inputs() -> list[Any]:
         pairs = factors(width, 2 * hidden), factors(hidden, width)

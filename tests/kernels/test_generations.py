@@ -89,7 +89,7 @@ def test_a_step_compiles_with_the_kernels(card, family):
 @pytest.mark.parametrize("card", GENERATIONS)
 def test_the_first_use_check_has_a_sample_that_compiles_for_each_kernel(card):
     taken = in_process_of(card, compile_samples, card)
-    expected = set(first_use.ops()) - (set() if card == "h100" else {"float8"})
+    expected = set(first_use.ops()) - (set() if card == "h100" else {"float8", "low_rank"})
     assert taken >= (ON_TURING if card == "t4" else expected)
 
 

@@ -61,7 +61,9 @@ class Blueprint:
             jax.tree_util.keystr(path[:-1], simple=True, separator="."): leaf
             for path, leaf in leaves
         }
-        self.lora = Lora(config.lora, self.declared, jnp.dtype(dtype)) if config.lora else None
+        backend = "auto" if config.fused_kernels else "xla"
+        lora = config.lora
+        self.lora = Lora(lora, self.declared, jnp.dtype(dtype), backend) if lora else None
         self.weights = dict(self.lora.weights if self.lora else self.declared)
         for name in matching(frozen, self.weights, "training.frozen"):
             self.weights[name] = freeze(self.weights[name], jnp.dtype(dtype))

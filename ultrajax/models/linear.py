@@ -27,12 +27,11 @@ from ultrajax.models.expert_exchange import across_devices
 from ultrajax.models.initializers import Initializer, constant, uniform
 from ultrajax.models.ordered_rows import ordered_rows, table_rows
 from ultrajax.models.weights import Projection, Weight, weight
-from ultrajax_kernels import float8
+from ultrajax_kernels import float8, low_rank
 from ultrajax_kernels.attention import rotary_attention as fused_attention
 from ultrajax_kernels.attention import self_attention
 from ultrajax_kernels.decode_linear import decode_gated, decode_linear
 from ultrajax_kernels.dragon.neurons import activity, gated
-from ultrajax_kernels.linear import linear
 from ultrajax_kernels.low_rank import Factors, side_by_side, with_gradients
 from ultrajax_kernels.mlp import ACTIVATIONS
 
@@ -55,6 +54,9 @@ class EncodedMatrix(abc.ABC):
     def factors(self) -> Factors | None:
         """Those of its adapter, if it has one and is otherwise frozen."""
         return None
+
+    def without_adapter(self) -> jax.Array:
+        return self.decoded()
 
 
 @jax.tree_util.register_dataclass
@@ -108,7 +110,13 @@ def _read(matrix: nnx.Param) -> jax.Array:
 
 
 def _operand(matrix: nnx.Param) -> jax.Array:
-    """`_read`, for a product that is also given the `_factors`, which take the gradient."""
+    """For an op that is also given the `_factors`, and adds their product itself."""
+    stored = matrix.get_value()
+    return stored.without_adapter() if isinstance(stored, EncodedMatrix) else stored
+
+
+def _summed(matrix: nnx.Param) -> jax.Array:
+    """`_read`, for a product whose `_factors` get their gradients by `with_gradients`."""
     return jax.lax.stop_gradient(_read(matrix)) if _factors(matrix) else _read(matrix)
 
 
@@ -164,10 +172,10 @@ class Linear(nnx.Module):
         """Of x * gain. The gain scales the matrix instead, which is smaller than x."""
         if _in_stacks(self.kernel) or eight_bit.is_among(self.kernel):  # it stays as it is
             return self((x * gain).astype(x.dtype))
-        y = x @ (gain[:, None] * _operand(self.kernel)).astype(x.dtype)
+        y = x @ (gain[:, None] * _summed(self.kernel)).astype(x.dtype)
         if factors := _factors(self.kernel):
             scaled = jax.lax.stop_gradient(gain)[:, None] * factors.a
-            y = with_gradients(y, x, factors._replace(a=scaled))
+            y = with_gradients(y, x, dataclasses.replace(factors, a=scaled))
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
@@ -185,11 +193,9 @@ def _products(x: jax.Array, *linears: Linear) -> list[jax.Array]:
 
 
 def _joint_product(x: jax.Array, *matrices: nnx.Param) -> jax.Array:
-    operands = list(map(_operand, matrices))
-    if eight_bit.is_among(*matrices):
-        y = eight_bit.linear(x, matrices, operands)
-    else:
-        y = linear(x, jnp.concatenate([one.astype(x.dtype) for one in operands], axis=1))
+    if not eight_bit.is_among(*matrices):
+        return low_rank.product(x, list(map(_operand, matrices)), _factors(*matrices))
+    y = eight_bit.linear(x, matrices, list(map(_summed, matrices)))
     return with_gradients(y, x, _factors(*matrices))
 
 

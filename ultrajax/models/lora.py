@@ -21,6 +21,7 @@ from ultrajax.models.linear import EncodedMatrix
 from ultrajax.models.quantised import Quantised
 from ultrajax.models.weights import Params, Weight
 from ultrajax_kernels.low_rank import Factors
+from ultrajax_kernels.low_rank.xla import added
 
 _PEFT_TARGETS = {
     "all-linear": "*",
@@ -41,39 +42,21 @@ class Adapted(EncodedMatrix):
     a: jax.Array  # [..., inputs, rank]
     b: jax.Array  # [..., rank, outputs]
     scale: float = dataclasses.field(metadata={"static": True})
+    backend: str = dataclasses.field(default="auto", metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.base.shape
 
     def factors(self) -> Factors:
-        return Factors(self.a, self.scale * self.b.astype(jnp.float32))
+        return Factors(self.a, self.scale * self.b.astype(jnp.float32), self.backend)
+
+    def without_adapter(self) -> jax.Array:
+        return self.base.decoded() if isinstance(self.base, Quantised) else self.base
 
     def decoded(self) -> jax.Array:
-        base = self.base.decoded() if isinstance(self.base, Quantised) else self.base
-        # As a batch of products, which recomputation does not take for an activation to keep.
-        a, b = (one.astype(base.dtype).reshape(-1, *one.shape[-2:]) for one in self.factors())
-        change = jax.lax.batch_matmul(a, b, precision="highest").reshape(base.shape)
-        return _dithered_sum(base, change) if base.dtype == jnp.bfloat16 else base + change
-
-
-@jax.custom_jvp
-def _dithered_sum(base: jax.Array, change: jax.Array) -> jax.Array:
-    """Rounded to the nearest bfloat16, a sum would lose every change below 0.2% of its base.
-
-    So it is rounded stochastically, which keeps the mean. The random bits are a hash of the
-    base's own, which are alike in every step and on any mesh. A change of zero leaves the base.
-    """
-    bitcast = jax.lax.bitcast_convert_type
-    bits = bitcast(base, jnp.uint16).astype(jnp.uint32)
-    noise = (bits * 40503) & 0xFFFF  # 2^16 over the golden ratio
-    exact = bitcast(bitcast(bits << 16, jnp.float32) + change.astype(jnp.float32), jnp.uint32)
-    # A GPU's NaN has all bits set, and would carry over into a zero.
-    rounded = jnp.where(jnp.isnan(change), 0x7FC0, (exact + noise) >> 16)
-    return bitcast(rounded.astype(jnp.uint16), jnp.bfloat16)
-
-
-_dithered_sum.defjvps(lambda tangent, *_: tangent, lambda tangent, *_: tangent)
+        factors = self.factors()
+        return added(self.without_adapter(), factors.a, factors.b)
 
 
 def factor_names(name: str) -> tuple[str, str]:
@@ -91,9 +74,11 @@ def code_names(name: str) -> tuple[str, str]:
 class Lora:
     """How the arrays of a run under `model.lora` make up the weights that its layers declare."""
 
-    def __init__(self, config: LoraConfig, declared: Mapping[str, Weight], dtype: jnp.dtype):
-        """Frozen matrices are held in `dtype`."""
-        self.config, self.declared = config, declared
+    def __init__(
+        self, config: LoraConfig, declared: Mapping[str, Weight], dtype: jnp.dtype, backend: str
+    ):
+        """Frozen matrices are held in `dtype`. The `backend` is that of the op `low_rank`."""
+        self.config, self.declared, self._backend = config, declared, backend
         projections = [name for name, weight in declared.items() if weight.role == "projection"]
         patterns = (_PEFT_TARGETS.get(pattern, pattern) for pattern in config.targets)
         targets = matching(patterns, projections, "model.lora.targets")
@@ -126,7 +111,7 @@ class Lora:
             return base
         a, b = (params[part] for part in factor_names(name))
         is_folded = not jax.tree.leaves(a)[0].shape[-1]
-        return base if is_folded else Adapted(base, a, b, self.config.scale)
+        return base if is_folded else Adapted(base, a, b, self.config.scale, self._backend)
 
     def base(self, name: str, params: Mapping[str, Any]) -> Any:
         if name not in self.block_axes:

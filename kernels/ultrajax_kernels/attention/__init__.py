@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from ultrajax_kernels import backends
@@ -12,7 +11,7 @@ from ultrajax_kernels.attention.call import Call
 from ultrajax_kernels.attention.encoding import Encoding
 from ultrajax_kernels.attention.ranking import fastest_first
 from ultrajax_kernels.linear import linear
-from ultrajax_kernels.low_rank import Factors, with_gradients
+from ultrajax_kernels.low_rank import Factors, merged, with_gradients
 from ultrajax_kernels.varying import checks_varying, vary_like
 
 
@@ -120,7 +119,7 @@ def rotary_attention(
         options: the other arguments of `attention`.
     """
     width = cos_sin.shape[-1]
-    weight = jnp.concatenate([part.astype(x.dtype) for part in weights], axis=1)
+    weight = merged([part.astype(x.dtype) for part in weights], factors)
     qkv = with_gradients(linear(x, weight), x, factors).reshape(*x.shape[:2], -1, width)
     encoding = Encoding.of(qkv, weights[1].shape[1] // width, cos_sin)
     return _attend_jointly(qkv, encoding, backend, options, projection=(x, weight, factors))

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ultrajax_kernels import low_rank
 from ultrajax_kernels.linear import weight_gradient
 from ultrajax_kernels.mlp.call import Call
-from ultrajax_kernels.product import PIECE, Tile, layers, narrow, tiled_product
+from ultrajax_kernels.product import PIECE, Tile, layers, tiled_product
 
 
 def unsupported(call: Call) -> str | None:
@@ -27,7 +27,9 @@ def mlp(call: Call) -> jax.Array:
     bias = call.bias
     if bias is not None:
         bias = jnp.pad(bias.astype(jnp.float32), (0, len(down) - len(bias)))
-    y = _mlp(call.activation, x, up, down, bias, layers.padded_factors(call.factors))
+    factors = layers.padded_factors(call.factors)
+    up, down = low_rank.merged([up], factors[0]), low_rank.merged([down], factors[1])
+    y = _mlp(call.activation, x, up, down, bias, factors)
     return y[: len(call.x), : call.down.shape[1]]
 
 
@@ -52,7 +54,7 @@ def _backward(activation: str, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
     x, up, down, bias, (first, second), hidden, slopes = saved
     dprojected = _differentiate(dy, down, slopes)
     dbias = None if bias is None else dprojected.sum(0, dtype=jnp.float32)
-    dfactors = narrow.gradients(first, x, dprojected), narrow.gradients(second, hidden, dy)
+    dfactors = low_rank.gradients(first, x, dprojected), low_rank.gradients(second, hidden, dy)
     dup, ddown = weight_gradient(x, dprojected), weight_gradient(hidden, dy)
     return dprojected @ up.T, dup, ddown, dbias, dfactors
 

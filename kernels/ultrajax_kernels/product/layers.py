@@ -33,7 +33,7 @@ def padded_factors(factors: LayerFactors, projections: int = 1) -> LayerFactors:
     first, second = factors
     if first:
         columns = [pad(part, 1, TILE) for part in jnp.split(first.b, projections, axis=1)]
-        first = Factors(pad(first.a, 0, PIECE), jnp.concatenate(columns, axis=1))
+        first = Factors(pad(first.a, 0, PIECE), jnp.concatenate(columns, axis=1), first.backend)
     if second:
-        second = Factors(pad(second.a, 0, TILE), pad(second.b, 1, PIECE))
+        second = Factors(pad(second.a, 0, TILE), pad(second.b, 1, PIECE), second.backend)
     return first, second

@@ -7,6 +7,7 @@ In bfloat16 the up projection is never stored: the backward pass divides it out 
 Float16 lacks the range for that.
 """
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -15,7 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ultrajax_kernels import low_rank
 from ultrajax_kernels.linear import weight_gradient
-from ultrajax_kernels.product import PIECE, Tile, layers, narrow, tiled_product
+from ultrajax_kernels.low_rank.xla import joined
+from ultrajax_kernels.product import PIECE, Tile, layers, tiled_product
 from ultrajax_kernels.swiglu.call import Call
 
 _Saved = tuple[Any, ...]
@@ -30,15 +32,15 @@ def swiglu(call: Call) -> jax.Array:
     x, projections, down = layers.padded(call.x, [call.gate, call.up], call.down)
     first, second = layers.padded_factors(call.factors, projections=2)
     if first:
-        first = first._replace(b=interleaved(*jnp.split(first.b, 2, axis=1)))
-    y = _swiglu(x, interleaved(*projections), down, (first, second))
+        first = dataclasses.replace(first, b=interleaved(*jnp.split(first.b, 2, axis=1)))
+    both = low_rank.merged(projections, first, interleaves=True)
+    y = _swiglu(x, both, low_rank.merged([down], second), (first, second))
     return y[: len(call.x), : call.down.shape[1]]
 
 
 def interleaved(gate: jax.Array, up: jax.Array) -> jax.Array:
     """[..., D, 2F]."""
-    pieces = [weight.reshape(*weight.shape[:-1], -1, PIECE) for weight in (gate, up)]
-    return jnp.concatenate(pieces, axis=-1).reshape(*gate.shape[:-1], -1)
+    return joined([gate, up], interleaves=True)
 
 
 @jax.custom_vjp
@@ -56,7 +58,7 @@ def _forward(
 def _backward(saved: _Saved, dy: jax.Array) -> tuple[Any, ...]:
     x, both, down, (first, second), projected, hidden = saved
     dprojected = differentiate(dy, down, projected, hidden)
-    dfactors = narrow.gradients(first, x, dprojected), narrow.gradients(second, hidden, dy)
+    dfactors = low_rank.gradients(first, x, dprojected), low_rank.gradients(second, hidden, dy)
     dboth, ddown = weight_gradient(x, dprojected), weight_gradient(hidden, dy)
     return dprojected @ both.T, dboth, ddown, dfactors
 

@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from ultrajax_kernels.linear import linear
-from ultrajax_kernels.low_rank import with_gradients
+from ultrajax_kernels import low_rank
 from ultrajax_kernels.swiglu.call import Call
 
 
@@ -13,7 +12,6 @@ def unsupported(call: Call) -> str | None:
 
 
 def swiglu(call: Call) -> jax.Array:
-    both = linear(call.x, jnp.concatenate([call.gate, call.up], axis=1))
-    gate, up = jnp.split(with_gradients(both, call.x, call.factors[0]), 2, axis=1)
-    hidden = jax.nn.silu(gate) * up
-    return with_gradients(linear(hidden, call.down), hidden, call.factors[1])
+    both = low_rank.product(call.x, [call.gate, call.up], call.factors[0])
+    gate, up = jnp.split(both, 2, axis=1)
+    return low_rank.product(jax.nn.silu(gate) * up, [call.down], call.factors[1])
