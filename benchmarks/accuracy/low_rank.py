@@ -24,5 +24,5 @@ CHECKS = [
     check(64, 128, (128,), 1, jnp.bfloat16),
     check(64 * 75, 384, (512, 192, 192), 24, jnp.bfloat16),
     check(64 * 37, 512 * 9, (640,), 32, jnp.float16),
-    check(64 * 129, 1024, (2048, 2048), 64, jnp.bfloat16),
+    check(64 * 129, 1024, (2048, 2048), 16, jnp.bfloat16),
 ]

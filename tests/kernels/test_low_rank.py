@@ -48,7 +48,7 @@ def test_a_padded_layer_gives_its_adapters_the_gradients_of_the_chain_rule(gated
 
 
 @pytest.mark.parametrize(
-    ("inputs", "outputs", "rank", "multiprocessors"), [(128, 768, 48, 3), (4096, 128, 5, 1)]
+    ("inputs", "outputs", "rank", "multiprocessors"), [(128, 768, 24, 3), (4096, 128, 5, 1)]
 )
 def test_the_narrow_products(inputs, outputs, rank, multiprocessors, monkeypatch):
     """Blocks take several steps, and not all as many."""

@@ -52,6 +52,18 @@ def test_interpreted(tokens, width, center, monkeypatch):
         assert_same(of(pallas), of(reference), x, *normal(1, 2, width), tolerance=5e-3)
 
 
+@needs_pallas
+@pytest.mark.parametrize("trains_bias", [False, True])
+def test_a_frozen_gain_and_an_unused_stream_leave_the_other_gradients(trains_bias):
+    x, (gain, frozen_bias) = normal(0, 8, 64, dtype=jnp.bfloat16), normal(1, 2, 64)
+
+    def of(norm):
+        return lambda x, bias=frozen_bias: norm(x, gain, bias=bias)[0]
+
+    with interpreting_gpu():
+        assert_same(of(pallas), of(reference), x, *[frozen_bias] * trains_bias, tolerance=5e-3)
+
+
 @needs_gpu
 @pytest.mark.parametrize(("width", "dtype"), [(384, jnp.float16), (2048, jnp.bfloat16)])
 def test_on_the_card(width, dtype):

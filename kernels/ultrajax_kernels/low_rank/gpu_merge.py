@@ -15,7 +15,7 @@ from ultrajax_kernels.low_rank.call import MERGE_KERNEL, TURN, Merge
 from ultrajax_kernels.low_rank.xla import dithered_sum
 from ultrajax_kernels.padding import pad
 
-ROWS = 128
+ROWS = 64
 PIECES = 2  # of a tile, each of TURN columns
 MOST_RANK = 256  # a block holds its rows of a in registers
 
@@ -57,15 +57,11 @@ def _merged(matrices: Any, a: jax.Array, b: jax.Array, interleaves: bool) -> jax
                 pl.when(is_own)(functools.partial(instructions.copy_in, *copy))
             own_b = b.at[:, pl.ds((first + index) * TURN, TURN)]
             instructions.copy_in(own_b, bs.at[index], full.at[index])
-        lefts = {
-            row: plgpu.load(a.at[pl.ds(top + row, 64)], layout=instructions.TILE, optimized=False)
-            for row in range(0, ROWS, 64)
-        }
+        left = plgpu.load(a.at[pl.ds(top, ROWS)], layout=instructions.TILE, optimized=False)
         for index in range(PIECES):
             plgpu.barrier_wait(full.at[index])
-            for row, left in lefts.items():
-                change = instructions.product(left, bs.at[index]).astype(dtype)
-                tiles[index, row : row + 64] = _sum(tiles[index, row : row + 64], change)
+            change = instructions.product(left, bs.at[index]).astype(dtype)
+            tiles[index] = _sum(tiles[index], change)
             instructions.commit()
             instructions.copy_out(tiles.at[index], window(out, first + index))
         instructions.wait_for_copies_out(read_only=True)

@@ -5,6 +5,7 @@ the warp. A wide one is four, one for each warp of the block.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +13,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.tree_util import Partial
 
 from ultrajax_kernels import backends, cards, mosaic
 from ultrajax_kernels.rms_norm.call import KERNEL_PREFIX, Call
@@ -142,8 +145,9 @@ def _forward(call: Call) -> jax.Array:
     return rows.launch(body, "forward", like, call).reshape(call.x.shape)
 
 
-@jax.jit
-def _backward(call: Call, cotangents: tuple[jax.Array, jax.Array]) -> tuple[Call]:
+@functools.partial(jax.jit, static_argnums=0)
+def _backward(trained: tuple[str, ...], call: Call, cotangents: list[jax.Array]) -> tuple[Call]:
+    """Only the `trained` weights get a gradient, whose sums take a seventh of the time."""
     rows, dtype = _Rows.of(call.x), call.x.dtype
 
     def body(weights: Any, x: Any, dnormed: Any, dstream: Any, dx: Any, dweights: Any) -> None:
@@ -159,19 +163,32 @@ def _backward(call: Call, cotangents: tuple[jax.Array, jax.Array]) -> tuple[Call
             return {name: total + terms[name] for name, total in sums.items()}
 
         zeros = plgpu.layout_cast(jnp.zeros((WARPS, rows.width), jnp.float32), rows.layout)
-        for name, total in rows.fold(differentiate, dict.fromkeys(weights, zeros)).items():
+        for name, total in rows.fold(differentiate, dict.fromkeys(trained, zeros)).items():
             dweights[name][lax.axis_index("block")] = total
 
     partial_sums = jax.ShapeDtypeStruct((rows.blocks, WARPS, rows.width), jnp.float32)
     like = jax.ShapeDtypeStruct((rows.count, rows.width), dtype)
-    outputs = [like, dict.fromkeys(_weights(call), partial_sums)]
+    outputs = [like, dict.fromkeys(trained, partial_sums)]
     dx, sums = rows.launch(body, "backward", outputs, call, *cotangents)
-    dweights = {name: x.reshape(-1, len(call.gain)).sum(0) for name, x in sums.items()}
+    dweights = jax.tree.map(jnp.zeros_like, _weights(call))
+    dweights |= {name: x.reshape(-1, len(call.gain)).sum(0) for name, x in sums.items()}
     return (dataclasses.replace(call, x=dx.reshape(call.x.shape), **dweights),)
 
 
-rms_norm.defvjp(lambda call: ((_forward(call), call.x), call), _backward)
+def _saving(primals: Any) -> tuple[tuple[jax.Array, jax.Array], Any]:
+    call, weights = custom_vjp_primal_tree_values(primals), _weights(primals)
+    trained = tuple(name for name, weight in weights.items() if weight.perturbed)
+    return (_forward(call), call.x), (Partial(functools.partial(_backward, trained)), call)
 
 
-def _weights(call: Call) -> Arrays:
+def _pull_back(saved: Any, cotangents: Any) -> Any:
+    backward, call = saved
+    zeros = jnp.zeros_like(call.x)
+    return backward(call, [zeros if isinstance(one, SymbolicZero) else one for one in cotangents])
+
+
+rms_norm.defvjp(_saving, _pull_back, symbolic_zeros=True)
+
+
+def _weights(call: Call) -> dict[str, Any]:
     return {"gain": call.gain} | ({} if call.bias is None else {"bias": call.bias})
