@@ -20,6 +20,8 @@ _COMBINING = [f"xla_gpu_{op}_combine_threshold_bytes" for op in ("all_gather", "
 _DETERMINISTIC: dict[str, Any] = {"xla_gpu_exclude_nondeterministic_ops": True}  # no atomic sums
 # Above four fifths of the memory XLA repeats kernels to save some, also where that saves none.
 _NO_REMATERIALIZATION: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+# XLA joins products of one input, and then copies their results apart if a kernel reads them.
+_NO_MERGING: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 0}
 
 
 def configure() -> None:
@@ -60,7 +62,11 @@ def _own_cache() -> str:
 
 
 def compiler_options(
-    platform: str, deterministic: bool = False, rematerializes: bool = True, layer_bytes: int = 0
+    platform: str,
+    deterministic: bool = False,
+    rematerializes: bool = True,
+    layer_bytes: int = 0,
+    merges_products: bool = True,
 ) -> dict[str, Any]:
     """Our XLA options for a platform, less those that the user has set in XLA_FLAGS.
 
@@ -71,6 +77,7 @@ def compiler_options(
     users_flags = os.environ.get("XLA_FLAGS", "")
     options = _GPU_OPTIONS | (_DETERMINISTIC if deterministic else {})
     options |= {} if rematerializes else _NO_REMATERIALIZATION
+    options |= {} if merges_products else _NO_MERGING
     if layer_bytes:
         # XLA has one collective in flight at a time, and hides only the last few of a layer.
         options |= _OVERLAPPING | dict.fromkeys(_COMBINING, layer_bytes)
@@ -99,6 +106,7 @@ def jit(
     deterministic: bool = False,
     rematerializes: bool = True,
     layer_bytes: int = 0,
+    merges_products: bool = True,
     **options: Any,
 ) -> Any:
     """`jax.jit` for a whole program that computes in `dtype`.
@@ -113,5 +121,6 @@ def jit(
         with jax.default_matmul_precision(precision):
             return function(*args)
 
-    ours = compiler_options(current_target().platform, deterministic, rematerializes, layer_bytes)
+    settings = deterministic, rematerializes, layer_bytes, merges_products
+    ours = compiler_options(current_target().platform, *settings)
     return jax.jit(program, compiler_options=ours, **options)

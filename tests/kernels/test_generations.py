@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 
 import pytest
 
@@ -11,7 +12,9 @@ from tests.kernels.other_cards import GENERATIONS, compile_here, in_process_of, 
 from tests.kernels.support import needs_pallas
 from ultrajax import load_config
 from ultrajax.main import main
+from ultrajax.parallel.topologies import absent_devices
 from ultrajax.training.planning import plan
+from ultrajax.training.program import Program
 from ultrajax_kernels import backends, comparison, first_use
 
 pytestmark = [needs_pallas, pytest.mark.compiles]
@@ -83,6 +86,22 @@ def test_a_step_compiles_with_the_kernels(card, family):
     if card in ("a100", "b200"):  # cuBLAS is the faster there
         expected -= {"swiglu", "mlp"}
     assert {op: report["kernels"][op] for op in expected} == dict.fromkeys(expected, "pallas")
+
+
+def compiled_mamba(card):
+    config = load_config("mamba2", overrides=["model.n_layer=1", *TWO_ROWS])
+    topology = absent_devices(card)
+    with topology.targeted():
+        program = Program(config, vocab_size=256, train_tokens=10**9, devices=topology.devices)
+        return program.compile_step().as_text()
+
+
+@pytest.mark.slow
+def test_a_mambas_value_and_gate_stay_two_products():
+    products = re.findall(
+        r"\(bf16\[\d+,(\d+)\].*cublas", in_process_of("h100", compiled_mamba, "h100")
+    )
+    assert products.count("1536") >= 2 and "3072" not in products
 
 
 @pytest.mark.slow

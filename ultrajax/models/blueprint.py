@@ -141,16 +141,20 @@ class Blueprint:
         return flops
 
     @functools.cached_property
-    def scan_flops_per_token(self) -> dict[str, float]:
-        """Of the layers' recurrences in the forward pass, by op."""
+    def mixers(self) -> list[Mixer]:
+        """Those of all layers, without arrays."""
         model = self._structure.unflatten(self.declared.values())
         layers = [model.layer(index) for index in range(model.n_layer)]
+        parts = jax.tree.leaves(layers, is_leaf=lambda node: isinstance(node, Mixer))
+        return [part for part in parts if isinstance(part, Mixer)]
+
+    def scan_flops_per_token(self) -> dict[str, float]:
+        """Of the layers' recurrences in the forward pass, by op."""
         total: dict[str, float] = collections.defaultdict(float)
-        for part in jax.tree.leaves(layers, is_leaf=lambda node: isinstance(node, Mixer)):
-            if isinstance(part, Mixer):
-                for op, flops in part.scan_flops_per_token().items():
-                    total[op] += flops
-        return dict(total)
+        for mixer in self.mixers:
+            for op, flops in mixer.scan_flops_per_token().items():
+                total[op] += flops
+        return total
 
     def layer_flops_per_token(self, block_size: int) -> float:
         """Of the layers' forward pass, which full recomputation runs again."""

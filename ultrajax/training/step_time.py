@@ -67,7 +67,7 @@ class Cluster:
             return tokens * (blueprint.flops_per_token(length) + again)
 
         passes = 3 + recomputes(config)
-        scanned = {op: passes * tokens * n for op, n in blueprint.scan_flops_per_token.items()}
+        scanned = {op: passes * tokens * n for op, n in blueprint.scan_flops_per_token().items()}
         scans = sum(n / (SCAN_SHARES[op] * self.chip.flops) for op, n in scanned.items())
         # Attention is what grows with the row.
         products = (flops(1) - sum(scanned.values())) / (PRODUCT_SHARE * self.chip.flops)
