@@ -54,7 +54,7 @@ def prepare_step(
 
     start = time.perf_counter()
     program = for_card(preset_program, preset, overrides)
-    checked = {**overrides, **checked_with, **ONE_ROW}
+    checked = {**overrides, **ONE_ROW, **checked_with}
     kernels = {f"model.kernels.{op}": "reference" for op, _ in program.config.model.kernels}
     sides = [
         for_card(preset_program, preset, keys)

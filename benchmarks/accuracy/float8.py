@@ -35,10 +35,13 @@ def linear_check(tokens: int, *shape: int) -> Check:
     )
 
 
-def swiglu_check(tokens: int, width: int, hidden: int) -> Check:
-    shapes = (width, hidden), (width, hidden), (hidden, width)
-    inputs = functools.partial(layer_inputs, tokens, *shapes)
-    return check(f"swiglu {tokens} x {width} x {hidden}", float8.swiglu, swiglu, inputs)
+def swiglu_check(tokens: int, width: int, hidden: int, stored: Any = np.float32) -> Check:
+    def inputs() -> list[np.ndarray]:
+        x, *matrices = layer_inputs(tokens, (width, hidden), (width, hidden), (hidden, width))
+        return [x, *(matrix.astype(stored) for matrix in matrices)]
+
+    name = f"swiglu {tokens} x {width} x {hidden}, weights in {np.dtype(stored)}"
+    return check(name, float8.swiglu, swiglu, inputs)
 
 
 def loss_check(tokens: int, width: int, vocab_size: int, cap: float | None = None) -> Check:
@@ -78,6 +81,7 @@ CHECKS = [
     linear_check(2304, 2048, 1280),
     swiglu_check(128 * 9, 384, 128 * 11),
     swiglu_check(4096, 2048, 4608),
+    swiglu_check(128 * 9, 384, 128 * 11, jnp.bfloat16),
     swiglu_check(512, 6144, 512),  # in Hopper's wide tiles
     loss_check(1001, 200, 5003, cap=5.0),
     loss_check(2304, 2048, 8192),

@@ -42,7 +42,8 @@ CHECKS = [
     check(128, 128, 128, jnp.float16, scale=0.1),
     check(128 * 37, 384, 128 * 11, jnp.bfloat16),
     check(1001, 200, 808, jnp.bfloat16),
-    check(128 * 19, 3072, 1280, jnp.bfloat16),  # in Hopper's wide tiles, as is the next
+    check(128 * 19, 3072, 1280, jnp.bfloat16),  # in Hopper's wide tiles, as are the next two
+    check(128 * 19, 1024, 1280, jnp.bfloat16),  # too narrow for the projections to stay apart
     check(2048, 3072, 512, jnp.float16),
     check(128 * 64, 128, 256, jnp.bfloat16, scale=1e-3),
     adapted_check(128 * 19, 384, 512 * 9, 5, jnp.bfloat16),

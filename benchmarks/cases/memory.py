@@ -8,6 +8,8 @@ from benchmarks.case import Case, Measure, Peer, step_case
 from benchmarks.cases.transformer import CHECKED_LAYERS
 
 QWEN7B_TOKENS = 32 * 1024  # in a step of the preset
+# Two micro-batches, so that their sum is checked too.
+QWEN7B_CHECK = {"model.n_layer": CHECKED_LAYERS, "training.gradient_accumulation_steps": 2}
 
 
 def variant(preset: str, suffix: str, overrides: dict[str, Any]) -> Case:
@@ -37,7 +39,7 @@ CASES = [
         step_case(
             "qwen7b",
             Peer("llmq, as published", recorded_ms=QWEN7B_TOKENS / 14_000 * 1e3),
-            checked_with={"model.n_layer": CHECKED_LAYERS},
+            checked_with=QWEN7B_CHECK,
         )
     ),
     variant("llama124m", "scanned", {"model.scan_layers": True}),

@@ -74,6 +74,8 @@ def sized(layers: int, width: int, heads: int, kv_heads: int, hidden: int, vocab
 
 # Four of Llama 8B's layers.
 WIDE = {"batch": (2, 8192), **sized(4, 4096, 32, 8, 14_336, 32_000)}
+QWEN06 = {"batch": (4, 4096), **sized(28, 1024, 16, 8, 3072, 151_936)}
+QWEN06 |= {"head_dim": 128, "qk_norm": True}
 
 CASES = [
     against_torch("llama124m"),
@@ -85,13 +87,7 @@ CASES = [
     against_torch("colab_sm75", "colab", card="sm75"),
     against_torch("gpt2", **sized(12, 768, 12, 12, 3072, 50_257), **GPT2),
     against_torch("smol135", batch=(16, 2048), **sized(30, 576, 9, 3, 1536, 49_152)),
-    against_torch(
-        "qwen06",
-        batch=(4, 4096),
-        **sized(28, 1024, 16, 8, 3072, 151_936),
-        head_dim=128,
-        qk_norm=True,
-    ),
+    against_torch("qwen06", **QWEN06),
     against_torch("wide", **WIDE),
     against_torch("long", batch=(1, 32_768), **sized(8, 2048, 16, 8, 8192, 32_000)),
     # Four of Phi-3-mini's layers, and six of Gemma 2B's.

@@ -99,6 +99,17 @@ def test_interpreted_swiglu_in_wide_tiles(monkeypatch):
 
 
 @needs_pallas
+@slow
+def test_interpreted_swiglu_with_its_projections_apart(monkeypatch):
+    from ultrajax_kernels.swiglu import gpu
+
+    monkeypatch.setattr(gpu, "LEAST_WIDTH_APART", 0)
+    monkeypatch.setattr(gpu, "interleaved", None)
+    with interpreting_two_blocks("h100"):
+        assert_swiglu_is_right(*(array.astype(BF16) for array in swiglu_inputs(250, 100, 330)))
+
+
+@needs_pallas
 @pytest.mark.parametrize(
     ("card", "tokens", "expected"),
     [("l4", 1000, "pallas"), ("a100", 1000, "xla"), ("h100", 1000, "pallas"), ("h100", 64, "xla")],

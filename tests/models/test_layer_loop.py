@@ -45,9 +45,10 @@ def test_the_loop_has_the_gradients_of_unrolled_layers(policy):
     assert_trees_close(gradients(layer_loop, recomputed), gradients(unrolled, body), 1e-5)
 
 
-def test_a_running_sum_is_added_to_the_gradient():
+@pytest.mark.parametrize("layer", [body, jax.checkpoint(body, prevent_cse=False)])
+def test_a_running_sum_is_added_to_the_gradient(layer):
     keys = np.zeros((3, 1, 1), np.uint32)
-    _, (_, summed, _) = gradients(layer_loop, body, wrap=lambda w: RunningSum(w, FIXED, keys))
+    _, (_, summed, _) = gradients(layer_loop, layer, wrap=lambda w: RunningSum(w, FIXED, keys))
     assert_trees_close(summed, gradients(unrolled, body)[1][1] + FIXED, 1e-5)
 
 

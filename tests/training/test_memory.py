@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import ultrajax
+from tests.kernels.support import needs_pallas, relative_error
 from tests.support import (
     VOCAB,
     assert_same_run,
@@ -23,7 +24,9 @@ from tests.training.runs import by_name, config_in
 from ultrajax.errors import InputError
 from ultrajax.training import fitting
 from ultrajax.training.memory import step_memory
+from ultrajax.training.program import Program
 from ultrajax.training.state import rounded_like
+from ultrajax_kernels import backends
 
 MOMENTS = {"optimizer.state_dtype": "bfloat16"}
 LEAN = MOMENTS | {"optimizer.master_weights": False}
@@ -103,6 +106,37 @@ def test_any_split_of_bfloat16_weights_gives_the_float32_gradient(keys):
     ours = program.gradients(program.init_state(params), program.place(BATCH))
     assert ours[0] == pytest.approx(loss, rel=1e-5)
     assert_trees_close(float32(ours[1]), grads, 2**-6)
+
+
+@pytest.mark.slow
+def test_a_gpus_loop_over_weights_that_are_cast_first_gives_the_unrolled_gradient():
+    keys = {"training.precision": "bfloat16", "model.fused_kernels": False}
+    unrolled, scanned = (tiny_program(keys | {"model.scan_layers": on}) for on in (False, True))
+    state = unrolled.init_state()
+    with backends.target("gpu", "NVIDIA L4", "8.9"):
+        traced = jax.jit(scanned._loss_and_grads(scanned.phase_at(0))).trace(state, BATCH, 1.0)
+    found = traced.lower().compile()(state, BATCH, 1.0)[0].grads
+    errors = jax.tree.map(relative_error, found, unrolled.gradients(state, BATCH)[1])
+    assert max(errors.values()) < 0.02
+
+
+@needs_pallas
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bfloat16", "float8"])
+def test_hopper_sums_the_7b_models_gradients_inside_their_products(precision, monkeypatch):
+    from ultrajax_kernels import running_sum
+
+    shapes = []
+
+    def add(totals, *_):
+        shapes.extend(total.shape[1:] for total in totals)
+        return totals
+
+    monkeypatch.setattr(running_sum, "add", add)
+    config = ultrajax.load_config("qwen7b", overrides={"training.precision": precision})
+    with backends.target("gpu", "NVIDIA H100 80GB HBM3", "9.0"):
+        Program(config, vocab_size=152_064, train_tokens=10**9).trace_step()
+    assert shapes.count((3584, 18_944)) == 2 and shapes.count((18_944, 3584)) == 1
 
 
 @pytest.mark.slow

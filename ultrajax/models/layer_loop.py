@@ -19,13 +19,14 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend import core
 
+from ultrajax.models.jaxprs import Call, evaluated, inlined, read, with_calls
 from ultrajax.models.rounding import RunningSum, stochastic_add
 from ultrajax.models.shards import Shard
+from ultrajax_kernels.summable import SUMMABLE
 
 Body = Callable[[Any, Any, Any], tuple[Any, Any]]
 """(x, one layer's inputs, what all layers share) -> (x, that layer's outputs)."""
 _Gathers = tuple[Any, ...]  # for each of a layer's inputs: None, or shard -> whole weight
-_Values = dict[core.Var, Any]
 
 # Their results are derived again in the backward pass, so that no array is stored in two shapes.
 _VIEWS = (jax.lax.reshape_p, jax.lax.squeeze_p, jax.lax.broadcast_in_dim_p)
@@ -104,7 +105,7 @@ class _Layer:
             return results, pull_back
 
         nested, shapes = jax.make_jaxpr(linearize, return_shape=True)(*inputs)
-        flat = jax.make_jaxpr(functools.partial(_inlined, nested))(*jax.tree.leaves(inputs))
+        flat = jax.make_jaxpr(functools.partial(inlined, nested))(*jax.tree.leaves(inputs))
         self._jaxpr = jaxpr = flat.jaxpr
         self._constants = dict(zip(jaxpr.constvars, flat.consts, strict=True))
         self._results: Any
@@ -134,18 +135,18 @@ class _Layer:
                 store(places[variable], given[variable])
         values = self._constants | given
         for equation in self._jaxpr.eqns:
-            for variable, value in _evaluated(equation, values).items():
+            for variable, value in evaluated(equation, values).items():
                 values[variable] = store(places[variable], value) if variable in places else value
         results = self._jaxpr.outvars[: self._results.num_leaves]
-        return self._results.unflatten(_read(results, values))
+        return self._results.unflatten(read(results, values))
 
     def backward(self, rest: Any, stored: Sequence[jax.Array], cotangents: Any) -> Any:
         """The gradients of the inputs. `rest` are those that follow x."""
         given = zip(self._jaxpr.invars[len(self._x) :], jax.tree.leaves(rest), strict=True)
         values = self._constants | dict(given) | dict(zip(self.stored, stored, strict=True))
         for equation in self._views:
-            values |= _evaluated(equation, values)
-        return self._pull_back.unflatten(_read(self._residuals, values))(cotangents)[0]
+            values |= evaluated(equation, values)
+        return self._pull_back.unflatten(read(self._residuals, values))(cotangents)[0]
 
 
 def _forward(body: Body, gathers: _Gathers, *primals: Any) -> tuple[tuple[Any, Any], Any]:
@@ -202,6 +203,24 @@ def _backward(
             dlayers[place] = _put(dlayers[place], index, gradient)
         return dlayers
 
+    def added_in_place(
+        dlayers: list[Any], index: Any, gradients: list[Any], product: Call
+    ) -> tuple[list[Any], list[Any]]:
+        """If its results are gradients to sum, a kernel adds them, and they become None."""
+        from ultrajax_kernels import running_sum  # needs Pallas, as did the op that made the call
+
+        summed = {id(one): at for at, one in enumerate(gradients) if sums[at] and not gathers[at]}
+        places = [summed[id(result)] for result in product.results if id(result) in summed]
+        totals = [dlayers[place] for place in places]
+        if len(places) < len(product.results) or not running_sum.fits(totals, product.operands):
+            return dlayers, gradients
+        keys = [_at(sums[place][1], index) for place in places]
+        dlayers, gradients = list(dlayers), list(gradients)
+        added = running_sum.add(totals, index, keys, product.operands)
+        for place, total in zip(places, added, strict=True):
+            dlayers[place], gradients[place] = total, None
+        return dlayers, gradients
+
     def scattered(index: Any, gradients: list[Any]) -> list[Any]:
         parts = _parts(gathers, layers, index)
         return [
@@ -217,7 +236,11 @@ def _backward(
         )
         dlayers, preceding = written(dlayers, unsent[0], sent), _gathered(gathers, parts)
         rest = _filled(whole, values), shared
-        dx, dvalues, down_shared = layer.backward(rest, stored, (dx, doutputs))
+        backward = functools.partial(layer.backward, rest, stored, (dx, doutputs))
+        results, products = with_calls(SUMMABLE, backward) if any(sums) else (backward(), [])
+        dx, dvalues, down_shared = results
+        for product in products:
+            dlayers, dvalues = added_in_place(dlayers, index, dvalues, product)
         pairs = list(zip(gathers, dvalues, strict=True))
         dlayers = written(dlayers, index, [None if gather else d for gather, d in pairs])
         unsent = index, [d if gather else None for gather, d in pairs]
@@ -246,44 +269,6 @@ def _backward(
 _loop.defvjp(
     _forward, lambda _, __, pull_back, cotangents: pull_back(cotangents), symbolic_zeros=True
 )
-
-
-def _inlined(closed: core.ClosedJaxpr, *args: Any) -> list[Any]:
-    """Evaluates a jaxpr without the inner calls and markers that would hide a kernel's result."""
-    jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
-    for equation in jaxpr.eqns:
-        operands = _read(equation.invars, values)
-        if equation.primitive is core.primitives.jit_p:
-            results = _inlined(equation.params["jaxpr"], *operands)
-            values.update(zip(equation.outvars, results, strict=True))
-        elif _is_marker(equation):
-            values[equation.outvars[0]] = operands[0]
-        else:
-            values |= _evaluated(equation, values)
-    return _read(jaxpr.outvars, values)
-
-
-def _is_marker(equation: core.JaxprEqn) -> bool:
-    """`jax.checkpoint` names what it keeps, and rounds it to the type that it already has."""
-    if equation.primitive is jax.lax.reduce_precision_p:
-        own = jnp.finfo(equation.outvars[0].aval.dtype)  # type: ignore[attr-defined]
-        bits = equation.params["exponent_bits"], equation.params["mantissa_bits"]
-        return bits == (own.nexp, own.nmant)
-    return equation.primitive is core.primitives.name_p
-
-
-def _evaluated(equation: core.JaxprEqn, values: _Values) -> _Values:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        params = primitive.get_bind_params(equation.params)
-        results = primitive.bind(*_read(equation.invars, values), **params)
-    results = results if primitive.multiple_results else [results]
-    return dict(zip(equation.outvars, results, strict=True))
-
-
-def _read(atoms: Iterable[Any], values: _Values) -> list[Any]:
-    return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
 
 
 def _variables(atoms: Iterable[Any]) -> list[core.Var]:

@@ -19,7 +19,7 @@ from ultrajax.models.linear import layer_in_stack
 from ultrajax.models.recompute import POLICIES
 from ultrajax.models.shards import gathered, has_shards
 from ultrajax.models.spec import LayerSpec
-from ultrajax.models.weights import stacked
+from ultrajax.models.weights import stacked, with_projections_in
 from ultrajax_kernels.backends import current_target, recordable
 
 # On a GPU, XLA gives a concatenation of up to four arrays a kernel with one output. Each of AdamW's
@@ -143,12 +143,16 @@ class LayerStack(nnx.Module):
             return leaf if len(leaf) == repeats else leaf.reshape(repeats, -1, *leaf.shape[1:])
 
         stacks = jax.tree.map(in_turns, [self._take(one, ctx) for one in self._by_stack(which)])
+        platform, mode = current_target().platform, ctx.mode
+        trains_on_gpu = mode.training and platform == "gpu"
+        if trains_on_gpu and not (mode.eight_bits or mode.rederive_weights):
+            # The loop then stores no copy of the weights, and writes their gradients in 16 bits.
+            stacks = with_projections_in(mode.dtype, stacks)
         before = [_stack(states[offset::period]) for offset in range(period)]
         inputs = stacks, before, jnp.array(which[::period])
-        platform = current_target().platform
         # A turn of several layers would hold too many weights. A TPU's compiler is left to itself.
-        prefetches = ctx.mode.prefetches and period == 1 < repeats and platform != "tpu"
-        if prefetches or has_running_sums(stacks) or (ctx.mode.training and platform == "gpu"):
+        prefetches = mode.prefetches and period == 1 < repeats and platform != "tpu"
+        if prefetches or has_running_sums(stacks) or trains_on_gpu:
             x, (after, aux) = layer_loop(body, x, inputs, ctx, prefetches)
         else:
             x, (after, aux) = jax.lax.scan(lambda x, own: body(x, own, ctx), x, inputs)

@@ -3,7 +3,7 @@
 Scales come from the values at hand, so there is no state. Inputs and results are bfloat16.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 
 import jax
@@ -14,7 +14,7 @@ from ultrajax_kernels.cross_entropy import chunked
 from ultrajax_kernels.cross_entropy.call import Call as LossCall
 from ultrajax_kernels.float8 import layers, loss
 from ultrajax_kernels.float8.call import Call
-from ultrajax_kernels.float8.formats import joined_matrices
+from ultrajax_kernels.float8.formats import Scaled, joined_matrices
 from ultrajax_kernels.float8.reference import interleaved
 from ultrajax_kernels.padding import pad
 from ultrajax_kernels.varying import vary_like
@@ -26,8 +26,10 @@ _ORDER = ("pallas", "xla")
 def linear(x: jax.Array, matrices: Sequence[jax.Array], *, backend: str = "auto") -> jax.Array:
     """x[..., D] times matrices [D, F] that stand side by side, in x's dtype."""
     rows, matrices = vary_like((_rows(x), matrices))
-    weight = _weight(matrices, lambda *parts: _padded(jnp.concatenate(parts, axis=-1)), x)
-    y = layers.linear(_form(backend, rows, weight), rows, weight)
+    rounded = joined_matrices(matrices, _side_by_side)
+    exact = _side_by_side(*(matrix.astype(x.dtype) for matrix in matrices))
+    weight = layers.Weight([exact], rounded, rounded.transposed())
+    y = layers.linear(_form(backend, rows, rounded), rows, weight)
     return _like(x, y, sum(matrix.shape[-1] for matrix in matrices))
 
 
@@ -36,9 +38,17 @@ def swiglu(
 ) -> jax.Array:
     """`ultrajax_kernels.swiglu` in float8."""
     rows, gate, up, down = vary_like((_rows(x), gate, up, down))
-    both = _weight([gate, up], lambda *parts: interleaved(*map(_padded, parts)), x)
-    weights = both, _weight([down], _padded, x)
-    y = layers.swiglu(_form(backend, rows, *weights), rows, *weights)
+    inward = joined_matrices([gate, up], lambda *parts: interleaved(*map(_padded, parts)))
+    outward = joined_matrices([down], _padded)
+    form = _form(backend, rows, inward, outward)
+
+    def weight(rounded: Scaled, *matrices: jax.Array) -> layers.Weight:
+        exact = [_padded(matrix.astype(x.dtype)) for matrix in matrices]
+        if matrices[0].dtype != x.dtype:  # a second pass over wider weights would cost more
+            return layers.Weight(exact, rounded, rounded.transposed())
+        return layers.Weight(exact, rounded, form.transposed(jax.lax.stop_gradient(exact), rounded))
+
+    y = layers.swiglu(form, rows, weight(inward, gate, up), weight(outward, down))
     return _like(x, y, down.shape[-1])
 
 
@@ -73,14 +83,11 @@ def _like(x: jax.Array, y: jax.Array, width: int) -> jax.Array:
     return y[: x.size // x.shape[-1], :width].reshape(*x.shape[:-1], width)
 
 
-def _weight(
-    matrices: Sequence[jax.Array], join: Callable[..., jax.Array], x: jax.Array
-) -> layers.Weight:
-    exact = join(*(matrix.astype(x.dtype) for matrix in matrices))
-    return layers.Weight(exact, joined_matrices(matrices, join))
+def _side_by_side(*matrices: jax.Array) -> jax.Array:
+    return _padded(jnp.concatenate(matrices, axis=-1))
 
 
-def _form(backend: str, rows: jax.Array, *weights: layers.Weight) -> ModuleType:
-    widest = max(size for weight in weights for size in weight.exact.shape[-2:])
-    call = Call(rows, widest, max(weight.exact.size for weight in weights))
+def _form(backend: str, rows: jax.Array, *weights: Scaled) -> ModuleType:
+    widest = max(size for weight in weights for size in weight.shape[-2:])
+    call = Call(rows, widest, max(weight.values.size for weight in weights))
     return backends.choose("float8", backend, _ORDER, call)

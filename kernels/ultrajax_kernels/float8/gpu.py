@@ -18,12 +18,22 @@ from ultrajax_kernels.cross_entropy import call as cross_entropy
 from ultrajax_kernels.float8 import reference
 from ultrajax_kernels.float8.call import Call
 from ultrajax_kernels.float8.formats import E5M2, Scaled
-from ultrajax_kernels.float8.gpu_cast import SLAB, cast, row_factors, store_transposed
+from ultrajax_kernels.float8.gpu_cast import SLAB, cast, row_factors, store_transposed, transposed
 from ultrajax_kernels.instructions import Ref
 from ultrajax_kernels.product import PIECE, TILE, Tile, tiled_product
+from ultrajax_kernels.summable import summable
 from ultrajax_kernels.swiglu.gpu import lean_activation, lean_gradients
 
-__all__ = ["activate", "cast", "differentiate", "exponentiate", "product", "unsupported"]
+__all__ = [
+    "activate",
+    "cast",
+    "differentiate",
+    "exponentiate",
+    "product",
+    "transposed",
+    "unsupported",
+    "weight_gradients",
+]
 
 OWN_DEPTH = 4096  # up to here, our product gains more from scaling the rows than cuBLAS is faster
 _LOG2_E = math.log2(math.e)
@@ -39,6 +49,9 @@ def product(left: Scaled, right: Scaled, dtype: Any, *, long_sum: bool = False) 
     if long_sum or not left.scale.ndim or left.values.shape[1] > OWN_DEPTH:
         return reference.product(left, right, dtype, long_sum=long_sum)
     return _scaled_product(left, right, dtype)
+
+
+weight_gradients = summable(reference.weight_gradients)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -11,8 +11,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ultrajax_kernels import instructions, mosaic
 from ultrajax_kernels.float8.call import CAST_KERNEL
+from ultrajax_kernels.float8.formats import E4M3, Scaled
 from ultrajax_kernels.instructions import Ref
-from ultrajax_kernels.product.plan import TILE, matrices
+from ultrajax_kernels.product.plan import PIECE, TILE, matrices
 
 SLAB = 64  # rows that a warpgroup holds at a time
 COLUMNS = 128
@@ -79,8 +80,56 @@ def cast(x: jax.Array, dtype: Any, factors: jax.Array, transposed_factors: jax.A
             "transposed": matrices((TILE // SLAB, COLUMNS, SLAB), dtype),
             "loaded": plgpu.Barrier(),
         },
-        kernel_name=CAST_KERNEL,
-        compiler_params=plgpu.CompilerParams(
-            reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Warpgroup
-        ),
+        **_options(CAST_KERNEL),
     )(x, (factors, transposed_factors))
+
+
+def transposed(weights: list[jax.Array], rounded: Scaled) -> Scaled:
+    """Cast straight from the weights, so that the forward pass has no use for `rounded`."""
+    return Scaled(_cast_transposed(weights, 1 / rounded.scale[None]), rounded.scale)
+
+
+@jax.jit
+def _cast_transposed(weights: list[jax.Array], factor: jax.Array) -> jax.Array:
+    (inputs, outputs), count = weights[0].shape, len(weights)
+    down = inputs // TILE
+
+    def body(
+        weights: list[Ref], factor: Ref, out: Ref, *, tile: Ref, turned: Ref, loaded: Ref
+    ) -> None:
+        column, row = lax.div(lax.axis_index("block"), down), lax.rem(lax.axis_index("block"), down)
+        for index in range(2):
+            columns = pl.ds(lax.div(2 * column + index, count) * PIECE, PIECE)
+            source = weights[index % count].at[pl.ds(row * TILE, TILE), columns]
+            instructions.copy_in(source, tile.at[index], loaded)
+        gain = factor[0]
+        plgpu.barrier_wait(loaded)
+        quarters = [(index, slab) for index in range(2) for slab in range(TILE // SLAB)]
+        for index, slab in quarters:
+            values = tile[index, pl.ds(slab * SLAB, SLAB)].astype(jnp.float32)
+            values = plgpu.layout_cast(values * gain, instructions.TILE)
+            store_transposed(turned.at[index, slab], values)
+        instructions.commit()
+        for index, slab in quarters:
+            at = pl.ds((2 * column + index) * PIECE, PIECE), pl.ds(row * TILE + slab * SLAB, SLAB)
+            instructions.copy_out(turned.at[index, slab], out.at[at])
+        instructions.wait_for_copies_out(read_only=True)
+
+    return mosaic.kernel(
+        body,
+        out_type=jax.ShapeDtypeStruct((count * outputs, inputs), E4M3),
+        grid=(count * outputs // TILE * down,),
+        grid_names=("block",),
+        scratch_types={
+            "tile": matrices((2, TILE, PIECE), weights[0].dtype),
+            "turned": matrices((2, TILE // SLAB, PIECE, SLAB), E4M3),
+            "loaded": plgpu.Barrier(num_arrivals=2),
+        },
+        **_options(f"{CAST_KERNEL}_weight"),
+    )(weights, factor)
+
+
+def _options(name: str) -> dict[str, Any]:
+    semantics = plgpu.LoweringSemantics.Warpgroup
+    params = plgpu.CompilerParams(reduction_scratch_bytes=0, lowering_semantics=semantics)
+    return {"kernel_name": name, "compiler_params": params}

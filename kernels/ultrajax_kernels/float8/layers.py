@@ -22,8 +22,9 @@ _SLOPE_BOUND = 1.25
 
 
 class Weight(NamedTuple):
-    exact: jax.Array  # [inputs, outputs]; never read, but it takes the gradient
-    rounded: Scaled
+    exact: list[jax.Array]  # one matrix, or two to interleave; never read, but takes the gradient
+    rounded: Scaled  # [inputs, outputs]
+    transposed: Scaled
 
 
 class _Copies(NamedTuple):
@@ -49,8 +50,11 @@ def _gradient(form: ModuleType, dy: jax.Array, largest: jax.Array | None = None)
     return _copies(functools.partial(form.cast, dy, E5M2), scale, len(dy))
 
 
-def _weight_gradient(form: ModuleType, x: Scaled, dy: _Copies, dtype: Any) -> Weight:
-    return Weight(form.product(x, dy.transposed, dtype, long_sum=True), None)  # type: ignore[arg-type]
+def _weight_gradient(
+    form: ModuleType, x: Scaled, dy: _Copies, dtype: Any, count: int = 1
+) -> Weight:
+    gradients = form.weight_gradients(x, dy.transposed, dtype, count)
+    return Weight(gradients, None, None)  # type: ignore[arg-type]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -60,7 +64,7 @@ def linear(form: ModuleType, x: jax.Array, weight: Weight) -> jax.Array:
 
 def _linear_forward(form: ModuleType, x: jax.Array, weight: Weight) -> tuple[jax.Array, Any]:
     inputs = _activation(form, x)
-    y = form.product(inputs.straight, weight.rounded.transposed(), x.dtype)
+    y = form.product(inputs.straight, weight.transposed, x.dtype)
     return y, (inputs.transposed, weight.rounded)
 
 
@@ -82,9 +86,9 @@ def swiglu(form: ModuleType, x: jax.Array, both: Weight, down: Weight) -> jax.Ar
 
 def _swiglu_forward(form: ModuleType, x: jax.Array, both: Weight, down: Weight) -> Any:
     inputs = _activation(form, x)
-    kept, units, largest, peak = form.activate(inputs.straight, both.rounded.transposed(), x.dtype)
+    kept, units, largest, peak = form.activate(inputs.straight, both.transposed, x.dtype)
     hidden, peak = _activation(form, units, largest), checkpoint_name(peak, SCALE)
-    y = form.product(hidden.straight, down.rounded.transposed(), x.dtype)
+    y = form.product(hidden.straight, down.transposed, x.dtype)
     return y, (inputs.transposed, hidden.transposed, both.rounded, down.rounded, kept, peak)
 
 
@@ -101,7 +105,7 @@ def _swiglu_backward(form: ModuleType, saved: Any, dy: jax.Array) -> tuple[Any, 
     dprojected = _copies(differentiate, scale_for(bound, E5M2), len(dy))
     return (
         form.product(dprojected.straight, both, dy.dtype, long_sum=True),
-        _weight_gradient(form, x, dprojected, dy.dtype),
+        _weight_gradient(form, x, dprojected, dy.dtype, 2),
         _weight_gradient(form, hidden, incoming, dy.dtype),
     )
 

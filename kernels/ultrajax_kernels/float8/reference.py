@@ -35,6 +35,11 @@ def cast(x: jax.Array, dtype: Any, factors: jax.Array, transposed_factors: jax.A
     return straight, other.T
 
 
+def transposed(matrices: list[jax.Array], rounded: Scaled) -> Scaled:
+    """Of `rounded`, which was cast from `matrices`: one in bfloat16, or two to interleave."""
+    return rounded.transposed()
+
+
 def product(left: Scaled, right: Scaled, dtype: Any, *, long_sum: bool = False) -> jax.Array:
     """left[M, K] @ right[N, K].T.
 
@@ -46,6 +51,12 @@ def product(left: Scaled, right: Scaled, dtype: Any, *, long_sum: bool = False) 
     a = a if left.scale.ndim else a * left.scale.astype(dtype)
     sums = jnp.einsum("mk,nk->mn", a, b, precision="highest" if long_sum else "default")
     return sums * left.scale.astype(dtype)[:, None] if left.scale.ndim else sums
+
+
+def weight_gradients(x: Scaled, dy: Scaled, dtype: Any, count: int) -> list[jax.Array]:
+    """x[D, N] @ dy[count * F, N].T, for one matrix or two that are `interleaved`."""
+    gradient = product(x, dy, dtype, long_sum=True)
+    return list(halves(gradient)) if count == 2 else [gradient]
 
 
 def activate(x: Scaled, both: Scaled, dtype: Any) -> tuple[Arrays, jax.Array, jax.Array, jax.Array]:

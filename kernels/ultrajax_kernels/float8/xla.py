@@ -6,7 +6,18 @@ from ultrajax_kernels.float8.reference import (
     differentiate,
     exponentiate,
     product,
+    transposed,
     unsupported,
+    weight_gradients,
 )
 
-__all__ = ["activate", "cast", "differentiate", "exponentiate", "product", "unsupported"]
+__all__ = [
+    "activate",
+    "cast",
+    "differentiate",
+    "exponentiate",
+    "product",
+    "transposed",
+    "unsupported",
+    "weight_gradients",
+]

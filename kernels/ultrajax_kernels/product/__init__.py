@@ -39,7 +39,7 @@ def best_columns(depth: int) -> int:
 
 def tiled_product(
     left: jax.Array,
-    right: jax.Array,
+    right: jax.Array | tuple[jax.Array, jax.Array],
     *operands: Any,
     transposed: bool,
     finish: Callable[..., None],
@@ -50,6 +50,7 @@ def tiled_product(
     groups: Groups | None = None,
     spans: jax.Array | None = None,
     buffers: Sequence[jax.ShapeDtypeStruct] = (),
+    overlaps: bool = False,
 ) -> Any:
     """Runs `finish(product, tile, *operands, *outputs)` on each float32 tile of `left @ right`.
 
@@ -57,7 +58,8 @@ def tiled_product(
 
     Args:
         left: [M, K], in 16 bits. Hopper also takes float8, if `transposed` and without `spans`.
-        right: [K, N], or [N, K] if `transposed`.
+        right: [K, N], or [N, K] if `transposed`. Hopper also takes a pair of [K, N / 2], in
+            multiples of TILE. A tile is then a pair too, with the same PIECE columns of each.
         operands: arrays or references for the epilogue, which gets them in device memory.
         prepare: `(tile, *operands, *outputs)`, run ahead of the tile's product to start loads.
         enabled: int32[1]. At 0 the kernel does nothing, with no need for the host to know.
@@ -66,15 +68,18 @@ def tiled_product(
             The e-th sums over spans[e, 1] pieces of K, at least one, from piece spans[e, 0].
         buffers: on Hopper, matrices that take the place of a tile's usual two, in as many bytes.
             The tile then has TILE rows.
+        overlaps: on Hopper, an epilogue runs beside another tile's product, however long the sum.
     """
     form = hopper if instructions.is_hopper() else mma
-    columns, depth = right.shape[-2:] if transposed else right.shape[:-3:-1]
+    first, *second = jax.tree.leaves(right)
+    columns, depth = first.shape[-2:] if transposed else first.shape[:-3:-1]
+    columns <<= len(second)
     if spans is not None:
         depth //= len(spans)
     piece = 2 * PIECE // left.dtype.itemsize
     long_epilogue = prepare is not None or piece > PIECE  # float8's loads its scales
-    wide = not buffers and columns % (2 * TILE) == 0
-    wide = wide and form.is_wide(depth * PIECE // piece, long_epilogue)
+    wide = not (buffers or overlaps) and columns % (2 * TILE) == 0
+    wide = bool(second) or (wide and form.is_wide(depth * PIECE // piece, long_epilogue))
     row_tiles = left.shape[0 if spans is None else 1] // TILE
     plan = Plan(
         row_tiles=row_tiles,
@@ -87,6 +92,7 @@ def tiled_product(
         cluster=1 if row_tiles % form.CLUSTER else form.CLUSTER,
         resident=form.resident_blocks(),
         buffers=tuple(buffers),
+        paired=bool(second),
     )
     schedule = None if spans is None else plan.schedule(spans)
     tables = {"enabled": enabled, "groups": groups, "schedule": schedule}
@@ -108,5 +114,5 @@ def tiled_product(
         compiler_params=plgpu.CompilerParams(
             approx_math=True, reduction_scratch_bytes=0, lowering_semantics=form.SEMANTICS
         ),
-        **form.options(plan, left.dtype, right.dtype),
+        **form.options(plan, left.dtype, first.dtype),
     )(left, right, tables, *operands)

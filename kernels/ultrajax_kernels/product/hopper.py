@@ -42,7 +42,9 @@ def options(plan: Plan, *dtypes: Any) -> dict[str, Any]:
     own = [matrices((_CONSUMERS, *one.shape), one.dtype) for one in plan.buffers]
     scratch = plan.stages(stages, plan.piece, *dtypes) | {
         "own": own or matrices((_CONSUMERS, 2, TILE // sharers, PIECE), results),
-        "full": plgpu.Barrier(num_arrivals=2, num_barriers=_CONSUMERS // sharers * stages),
+        "full": plgpu.Barrier(
+            num_arrivals=2 + plan.paired, num_barriers=_CONSUMERS // sharers * stages
+        ),
         "free": plgpu.ClusterBarrier(collective_axes=("cluster",), **free)
         if plan.cluster > 1
         else plgpu.Barrier(**free),
@@ -59,7 +61,7 @@ def options(plan: Plan, *dtypes: Any) -> dict[str, Any]:
 def run(
     block: Block,
     prepare: Callable[[Tile], None],
-    finish: Callable[[jax.Array, Tile], None],
+    finish: Callable[[Any, Tile], None],
     *,
     lefts: Ref,
     rights: Ref,
@@ -74,6 +76,10 @@ def run(
     # Teams take turns. Each has barriers of its own, as it must see all phases of one.
     teams, height = _CONSUMERS // sharers, TILE // sharers
     team, top = (group, 0) if sharers == 1 else (0, group * height)
+    paired = block.plan.paired
+
+    def right_parts(slot: jax.Array) -> list[Ref]:
+        return [rights.at[slot, part] for part in range(2)] if paired else [rights.at[slot]]
 
     @pl.when(group == _CONSUMERS)
     def _produce() -> None:
@@ -90,13 +96,16 @@ def run(
                 arrived = full.at[lax.rem(turn, teams) * stages + slot]
                 left, right = windows(pl.ds((first_piece + step) * piece, piece))
                 instructions.copy_in(left, lefts.at[slot], arrived)
-                instructions.copy_in(right, rights.at[slot], arrived, cluster)
+                for window, part in zip(
+                    right if paired else [right], right_parts(slot), strict=True
+                ):
+                    instructions.copy_in(window, part, arrived, cluster)
 
         @pl.loop(0, jnp.minimum(stages, block.span(turns)[0]))
         def _drain(slot: jax.Array) -> None:
             plgpu.barrier_wait(free.at[slot])
 
-    def multiply(turn: jax.Array, product: Accumulator) -> jax.Array:
+    def multiply(turn: jax.Array, *sums: Accumulator) -> list[jax.Array]:
         first, _, steps = block.span(turn)
 
         @pl.loop(0, steps)
@@ -105,12 +114,13 @@ def run(
             plgpu.barrier_wait(full.at[team * stages + slot])
             own_rows = (slice(None),) * block.plan.left_transposed + (pl.ds(top, height),)
             left = lefts.at[slot] if sharers == 1 else lefts.at[slot, *own_rows]
-            product.add(*block.factors(left, rights.at[slot]))
-            instructions.wait_for_products(1)
+            for total, right in zip(sums, right_parts(slot), strict=True):
+                total.add(*block.factors(left, right))
+            instructions.wait_for_products(len(sums))
             previous = lax.rem(first + step + stages - 1, stages)
             pl.when(step > 0)(lambda: plgpu.barrier_arrive(free.at[previous]))
 
-        result = product.read()
+        result = [total.read() for total in sums]
         plgpu.barrier_arrive(free.at[lax.rem(first + steps - 1, stages)])
         return result
 
@@ -126,12 +136,14 @@ def run(
             rows, memory = pl.ds(row * TILE + top, height), (buffers, loaded.at[group])
             tiles = [Tile(rows, column * sharers + index, *memory) for index in range(sharers)]
             prepare(tiles[0])
-            shape = height, block.plan.columns
-            product = instructions.accumulate(lambda sums: multiply(turn, sums), shape)
+            shapes = [(height, block.plan.columns >> paired)] * (1 + paired)
+            products = instructions.accumulate(lambda *sums: multiply(turn, *sums), *shapes)
+            width = TILE >> paired
             for index, tile in enumerate(tiles):
                 if index:
                     prepare(tile)
                 tile.wait_until_free()
-                finish(product[:, index * TILE : (index + 1) * TILE], tile)
+                parts = tuple(one[:, index * width : (index + 1) * width] for one in products)
+                finish(parts if paired else parts[0], tile)
 
         instructions.wait_for_copies_out()

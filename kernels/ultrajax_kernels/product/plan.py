@@ -80,6 +80,7 @@ class Plan:
     cluster: int  # blocks on neighbouring rows that share one load of the right operand
     resident: int  # blocks that the card holds at once
     buffers: tuple[jax.ShapeDtypeStruct, ...] = ()  # an epilogue's own; see `tiled_product`
+    paired: bool = False  # two matrices each give half of the columns
 
     @property
     def tiles(self) -> int:
@@ -108,7 +109,7 @@ class Plan:
         right = right[::-1] if self.right_transposed else right
         return {
             "lefts": matrices((count, *left), dtypes[0]),
-            "rights": matrices((count, *right), dtypes[1]),
+            "rights": matrices((count, *((2, depth, TILE) if self.paired else right)), dtypes[1]),
         }
 
 
@@ -158,6 +159,12 @@ class Block:
         plan, (row, column) = self.plan, self.locate(turn)
         own_row = row if plan.products == 1 else lax.rem(row, plan.row_tiles)
         rows, columns = pl.ds(own_row * TILE, TILE), pl.ds(column * plan.columns, plan.columns)
+        if plan.paired:
+            columns = pl.ds(column * TILE, TILE)
+            return lambda depth: (
+                self.left.at[rows, depth],
+                [one.at[depth, columns] for one in self.right],
+            )
         groups = self.groups
         matrix = () if groups is None else (groups.matrices[lax.div(row, GROUP_ROWS // TILE)],)
         return lambda depth: (

@@ -26,7 +26,8 @@ def swiglu(
         factors: of adapters in `gate` and `up` side by side, and in `down`; see `low_rank`.
         backend: one of `backends.NAMES`.
     """
+    were_cast = gate.dtype != x.dtype
     gate, up, down = (weight.astype(x.dtype) for weight in (gate, up, down))
-    call = vary_like(Call(x.reshape(-1, x.shape[-1]), gate, up, down, factors))
+    call = vary_like(Call(x.reshape(-1, x.shape[-1]), gate, up, down, factors, were_cast))
     y = backends.choose("swiglu", backend, fusing.layer_order(len(call.x)), call).swiglu(call)
     return y.reshape(*x.shape[:-1], -1)

@@ -1,26 +1,30 @@
 """SwiGLU on a GPU: the activation and its derivative are epilogues of the products before them.
 
 The gate's and the up projection's columns are interleaved a piece at a time, so that one tile
-holds both halves of its hidden units. The other four products are cuBLAS's.
+holds both halves of its hidden units. The other four products are cuBLAS's. That copy is free where
+it also casts the weights. Where it would not be, Hopper reads wide matrices as they lie, apart.
 
 In bfloat16 the up projection is never stored: the backward pass divides it out of the hidden units.
 Float16 lacks the range for that.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ultrajax_kernels import low_rank
+from ultrajax_kernels import instructions, low_rank
 from ultrajax_kernels.linear import weight_gradient
 from ultrajax_kernels.low_rank.xla import joined
 from ultrajax_kernels.product import PIECE, Tile, layers, tiled_product
+from ultrajax_kernels.summable import summable
 from ultrajax_kernels.swiglu.call import Call
 
 _Saved = tuple[Any, ...]
+LEAST_WIDTH_APART = 2048  # a pair takes the wide tiles, which need a long sum
 _LEAST_DIVISOR = 2.0**-40  # something to divide by, where weights or inputs are zero
 
 
@@ -30,6 +34,8 @@ def unsupported(call: Call) -> str | None:
 
 def swiglu(call: Call) -> jax.Array:
     x, projections, down = layers.padded(call.x, [call.gate, call.up], call.down)
+    if _stay_apart(call):
+        return _swiglu_apart(x, *projections, down)[: len(call.x), : call.down.shape[1]]
     first, second = layers.padded_factors(call.factors, projections=2)
     if first:
         first = dataclasses.replace(first, b=interleaved(*jnp.split(first.b, 2, axis=1)))
@@ -66,6 +72,35 @@ def _backward(saved: _Saved, dy: jax.Array) -> tuple[Any, ...]:
 _swiglu.defvjp(_forward, _backward)
 
 
+def _stay_apart(call: Call) -> bool:
+    """Whether to read the two projections where they lie, rather than copy them into one."""
+    is_wide = instructions.is_hopper() and call.x.shape[1] >= LEAST_WIDTH_APART
+    return is_wide and _is_lean(call.x) and not call.were_cast and not any(call.factors)
+
+
+@jax.custom_vjp
+def _swiglu_apart(*operands: jax.Array) -> jax.Array:
+    return _forward_apart(*operands)[0]
+
+
+def _forward_apart(
+    x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array
+) -> tuple[jax.Array, _Saved]:
+    projected, hidden = activate(x, (gate, up))
+    return hidden @ down, (x, gate, up, down, projected, hidden)
+
+
+def _backward_apart(saved: _Saved, dy: jax.Array) -> tuple[jax.Array, ...]:
+    x, gate, up, down, projected, hidden = saved
+    dgate, dup = differentiate(dy, down, projected, hidden, apart=True)
+    pairs = (x, dgate), (x, dup), (hidden, dy)
+    return dgate @ gate.T + dup @ up.T, *(_weight_gradient(*pair) for pair in pairs)
+
+
+_swiglu_apart.defvjp(_forward_apart, _backward_apart)
+_weight_gradient = summable(weight_gradient)
+
+
 def _is_lean(x: jax.Array) -> bool:
     """Whether its type has the range to divide the up projection out of the hidden units."""
     return x.dtype == jnp.bfloat16
@@ -98,11 +133,16 @@ def _gradients(dhidden: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.A
 
 
 @jax.jit
-def activate(x: jax.Array, both: jax.Array) -> list[jax.Array]:
-    """x @ both, [N, 2F], or in bfloat16 only its gate, [N, F]; and the hidden units, [N, F]."""
+def activate(x: jax.Array, both: Any) -> list[jax.Array]:
+    """x @ both, [N, 2F], or in bfloat16 only its gate, [N, F]; and the hidden units, [N, F].
 
-    def keep_gate(product: jax.Array, tile: Tile, *outputs: Any) -> None:
-        gate, hidden = lean_activation(product[:, :PIECE], product[:, PIECE:])
+    In bfloat16 on Hopper, `both` may also be the pair of the two projections.
+    """
+    apart = isinstance(both, tuple)
+
+    def keep_gate(product: Any, tile: Tile, *outputs: Any) -> None:
+        halves = product if apart else (product[:, :PIECE], product[:, PIECE:])
+        gate, hidden = lean_activation(*halves)
         activated = hidden.astype(x.dtype)
         tile.buffers[0] = gate.astype(x.dtype)
         tile.buffers[1] = activated
@@ -117,7 +157,7 @@ def activate(x: jax.Array, both: jax.Array) -> list[jax.Array]:
         tile.buffers[0] = activated
         tile.store([tile.piece(hidden, 0, 1)])
 
-    units, lean = both.shape[-1] // 2, _is_lean(x)
+    units, lean = both[0].shape[-1] if apart else both.shape[-1] // 2, _is_lean(x)
     widths = (units if lean else 2 * units, units)
     return tiled_product(
         x,
@@ -129,23 +169,26 @@ def activate(x: jax.Array, both: jax.Array) -> list[jax.Array]:
     )
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="apart")
 def differentiate(
-    dy: jax.Array, down: jax.Array, projected: jax.Array, hidden: jax.Array
-) -> jax.Array:
+    dy: jax.Array, down: jax.Array, projected: jax.Array, hidden: jax.Array, apart: bool = False
+) -> Any:
     """The gradient of x @ both, [N, 2F]. That of the hidden units never leaves the chip.
 
-    `projected` and `hidden` are the results of `activate`.
+    `projected` and `hidden` are the results of `activate`. If `apart`, it returns two of [N, F].
     """
     units, lean = down.shape[-2], _is_lean(dy)
 
-    def pair(tile: Tile, ref: Any, half: int) -> list[Any]:
-        return [tile.piece(ref, 2 * half + index, 4) for index in range(2)]
+    def pair(tile: Tile, refs: Any, half: int) -> list[Any]:
+        """Of two arrays, or of one that interleaves them."""
+        if len(refs) == 2:
+            return [tile.piece(ref, half, 2) for ref in refs]
+        return [tile.piece(refs[0], 2 * half + index, 4) for index in range(2)]
 
     def load(tile: Tile, saved: list[Any], half: int) -> None:
-        tile.load([tile.piece(x, half, 2) for x in saved] if lean else pair(tile, saved[0], half))
+        tile.load(pair(tile, saved, half))
 
-    def finish(product: jax.Array, tile: Tile, saved: list[Any], dprojected: Any) -> None:
+    def finish(product: jax.Array, tile: Tile, saved: list[Any], *dprojected: Any) -> None:
         for half in range(2):
             if half:
                 load(tile, saved, half)
@@ -159,13 +202,15 @@ def differentiate(
                 tile.buffers[1, rows] = dup.astype(dy.dtype)
             tile.store(pair(tile, dprojected, half))
 
-    return tiled_product(
+    widths = [units, units] if apart else [2 * units]
+    results = tiled_product(
         dy,
         down,
         [projected, hidden] if lean else [projected],
         transposed=True,
-        prepare=lambda tile, saved, _: load(tile, saved, 0),
+        prepare=lambda tile, saved, *_: load(tile, saved, 0),
         finish=finish,
-        out_type=[jax.ShapeDtypeStruct((len(dy), 2 * units), dy.dtype)],
+        out_type=[jax.ShapeDtypeStruct((len(dy), width), dy.dtype) for width in widths],
         name="swiglu_backward",
-    )[0]
+    )
+    return results if apart else results[0]

@@ -12,7 +12,7 @@ def unsupported(call: Call) -> str | None:
 
 
 def swiglu(call: Call) -> jax.Array:
-    x, gate, up, down = (array.astype(jnp.float32) for array in call[:4])
+    x, gate, up, down = (a.astype(jnp.float32) for a in (call.x, call.gate, call.up, call.down))
     with jax.default_matmul_precision("highest"):
         both = reference_product(x, jnp.concatenate([gate, up], axis=1), call.factors[0])
         gates, values = jnp.split(both, 2, axis=1)
