@@ -116,6 +116,7 @@ CHECKS = [
     joint_check((700, 2, 2, 80), 32, False, False, 300, 0),
     joint_check((700, 4, 4, 96), 96, True, True, None, 0),
     joint_check((700, 4, 2, 128), 128, True, False, None, 0),
+    joint_check((1100, 8, 2, 128), 128, False, True, 300, 0),  # in Hopper's clusters
     from_ampere(joint_check((700, 8, 1, 256), 64, True, True, None, 0)),
     *map(isolation_check, ("pallas", "xla")),
     from_ampere(isolation_check("cudnn")),

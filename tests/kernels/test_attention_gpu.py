@@ -42,6 +42,13 @@ def one_multiprocessor(monkeypatch):
     monkeypatch.setattr(backends, "current_card", smaller)
 
 
+@pytest.mark.slow
+def test_two_blocks_share_their_copies_of_a_head_of_keys():
+    qkv, given = one_row(130, 130, 128, "segments")
+    with support.interpreting_gpu("h100"):
+        assert_matches_reference(using("pallas"), qkv, 1e-2, **given)
+
+
 @pytest.mark.usefixtures("one_multiprocessor")
 @pytest.mark.parametrize(
     ("card", "queries", "keys", "width", "names"),

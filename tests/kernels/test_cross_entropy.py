@@ -20,6 +20,15 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(chunked, "CHUNK_BYTES", {"cpu": 1, "gpu": 1})  # 128 tokens each
 
 
+@pytest.mark.parametrize(
+    ("tokens", "vocabulary", "expected"),
+    [(16_384, 151_936, (4, 4096)), (4096, 151_936, (2, 2048)), (20_480, 128_256, (5, 4096))],
+)
+def test_chunks_grow_a_little_where_that_makes_them_even(tokens, vocabulary, expected):
+    with backends.target("gpu", "NVIDIA H100", "9.0"):
+        assert chunked.in_chunks(np.zeros(tokens), 2 * vocabulary).shape == expected
+
+
 def inputs(dtype=jnp.float32, length=150):
     rng = np.random.default_rng(0)
     weights = (rng.random((2, length)) * (rng.random((2, length)) > 0.2)).astype(np.float32)

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import VOCAB, assert_trees_close, forward, random_batch, tiny_program
 from ultrajax.training.state import LossScale
+from ultrajax_kernels import backends
 
 UNEVEN = random_batch(real=[8, 0, 3, 5])
 DROPOUT = {"model.dropout": 0.2, "model.attention_dropout": 0.2}
@@ -67,6 +68,15 @@ def test_sixteen_bit_steps_follow_float32(precision, tolerance):
     assert 0 < abs(metrics["loss"] - loss) < tolerance
     first_moment = optax.tree.scale(0.1 / max(norm, 1), grads)
     assert_trees_close(state.optimizer["adam"].mu, first_moment, tolerance)
+
+
+@pytest.mark.parametrize("target", [("cpu",), ("gpu", "NVIDIA H100", "9.0")])
+def test_the_norm_covers_every_layer(target):
+    optimizer, grads = tiny_program().optimizer, unsplit()[1]
+    with backends.target(*target):
+        norm = optimizer.norm(grads)
+    every = np.concatenate([grad.ravel() for grad in grads.values()], dtype=np.float64)
+    assert norm == pytest.approx(np.linalg.norm(every), rel=1e-5)
 
 
 def test_a_wholly_masked_step_leaves_everything_finite():

@@ -24,7 +24,7 @@ from ultrajax_kernels.backends import current_target, recordable
 
 # On a GPU, XLA gives a concatenation of up to four arrays a kernel with one output. Each of AdamW's
 # three results would then take its own pass, and the moments a copy: twice the memory traffic.
-_FEW_LAYERS = 4
+FEW_LAYERS = 4
 
 
 def apply_layer(
@@ -191,7 +191,7 @@ def _stack(trees: Sequence[Any]) -> Any:
 
 
 def _unstack(tree: Any, count: int) -> list[Any]:
-    if count <= _FEW_LAYERS and current_target().platform == "gpu":
+    if count <= FEW_LAYERS and current_target().platform == "gpu":
         return [jax.tree.map(operator.itemgetter(index), tree) for index in range(count)]
     # The gradient of `unstack` is one concatenation; that of indexing is `count` padded sums.
     leaves, structure = jax.tree.flatten(tree)

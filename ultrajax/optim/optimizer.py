@@ -15,12 +15,14 @@ from ultrajax.config.optimizer import GIVEN, OptimizerConfig
 from ultrajax.errors import InputError
 from ultrajax.models import mup
 from ultrajax.models.rounding import widened
+from ultrajax.models.stack import FEW_LAYERS
 from ultrajax.models.weights import Params, Weight
 from ultrajax.optim import schedules
 from ultrajax.optim.custom import CustomRule, OptimizerFactory
 from ultrajax.optim.hyperparameters import Hyperparameters
 from ultrajax.optim.muon import Muon
 from ultrajax.optim.rates import RateFactors
+from ultrajax_kernels.backends import current_target
 
 Moments = dict[str, Any]
 """The optimiser's state. Its keys and field names are stored in checkpoints."""
@@ -37,6 +39,7 @@ class Optimizer:
     muon: Muon | None
     custom: CustomRule | None
     uses_mup: bool
+    is_pipelined: bool
 
     @classmethod
     def of(
@@ -55,7 +58,8 @@ class Optimizer:
         custom = CustomRule(_factory(keys.name, given), schedule) if keys.is_custom else None
         hyperparameters = functools.partial(Hyperparameters.at, config, total_steps)
         uses_mup = config.model.mup_base_width is not None
-        return cls(keys, weights, hyperparameters, factors, muon, custom, uses_mup)
+        is_pipelined = config.parallel.pipeline.enabled
+        return cls(keys, weights, hyperparameters, factors, muon, custom, uses_mup, is_pipelined)
 
     def holding(self, values: Hyperparameters) -> "Optimizer":
         """With these values at every step."""
@@ -97,6 +101,18 @@ class Optimizer:
 
     def rate(self, step: jax.Array) -> jax.Array:
         return jnp.asarray(self.hyperparameters(step).rate)
+
+    def norm(self, grads: Params) -> jax.Array:
+        """Of all of `grads` together."""
+        holds_all_layers = current_target().platform == "gpu" and not self.is_pipelined
+
+        def squares(name: str, grad: jax.Array) -> Any:
+            # A shallow stack's gradient is a sum of padded layers, which a GPU is slow to reduce.
+            if holds_all_layers and 0 < len(self.weights[name].layers) <= FEW_LAYERS:
+                return sum(grad[layer] ** 2 for layer in range(len(grad)))
+            return grad**2
+
+        return jnp.sqrt(sum(squares(name, grads[name]).sum() for name in sorted(grads)))
 
     def clip(self, grads: Params, norm: jax.Array) -> Params:
         """`norm` is that of all of `grads`; the step has it already."""

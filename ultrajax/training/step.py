@@ -31,7 +31,7 @@ def train_step(
     scale = state.loss_scale.value if scales_loss else 1.0
     (loss, grads, aux), carry = loss_and_grads(state, batch, scale)
     grads = optax.tree.scale(1 / scale, widened(optimizer.trained(grads)))
-    norm = optax.tree.norm(grads)
+    norm = optimizer.norm(grads)
     before, moments = optimizer.widened(state.params, state.optimizer)
     params, moments = optimizer.update(
         before, moments, optimizer.clip(grads, norm), state.step, state.skipped_steps

@@ -64,6 +64,7 @@ class Job:
     stop: jax.Array  # above start
     place: Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # step -> first column, its head
     mask: Callable[[jax.Array, jax.Array, float], jax.Array]  # (step, tile, fill outside the spans)
+    own_at: Callable[[jax.Array], Sequence[Any]]  # step -> `own`, for that step's products
 
 
 class Inputs(NamedTuple):
@@ -96,6 +97,12 @@ class Plan:
         return max(1, self.column_heads // self.heads)
 
     @property
+    def cluster(self) -> int:
+        """Thread blocks on neighbouring heads, which share each copy of the other side."""
+        size, ratio = self.tiles.cluster, self.heads / self.column_heads
+        return size if ratio % size == 0 and backends.current_card().multiprocessors >= size else 1
+
+    @property
     def swizzle(self) -> int:
         """The columns of a tile in shared memory. Both sums of a step go in whole tiles."""
         return math.gcd(64, self.width, self.tiles.block)
@@ -124,7 +131,7 @@ class Plan:
     def job(
         self, inputs: Inputs, batch: Any, head: Any, first_row: Any, shift: Any = 0
     ) -> Callable[..., Job]:
-        """Completed by `own`, `once` and `rings`. A step is a visit plus `shift`."""
+        """Completed by `own`, `once`, `rings` and perhaps `own_at`. A step is a visit + `shift`."""
         start, stop = (visit + shift for visit in self.reach(inputs.spans, batch, first_row))
         hide = masker(inputs.spans, batch, first_row, self.tiles.rows)
 
@@ -135,7 +142,7 @@ class Plan:
             return hide(place(step)[0], scores, fill)
 
         rest = inputs.scalars, head, first_row, start, stop, place, mask
-        return lambda own, once, rings: Job(own, once, rings, *rest)
+        return lambda own, once, rings, at=None: Job(own, once, rings, *rest, at or (lambda _: own))
 
     def angles_of(self, cos_sin: Any, batch: Any, first_row: Any) -> Any:
         return cos_sin.at[batch if cos_sin.shape[0] > 1 else 0, pl.ds(first_row, self.tiles.rows)]

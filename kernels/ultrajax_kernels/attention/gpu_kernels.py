@@ -6,6 +6,7 @@ dq never passes through memory in float32. Logits are in base 2 throughout.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,6 +32,7 @@ from ultrajax_kernels.instructions import TILE, Accumulator, accumulate, product
 
 # A row that has seen no key yet has this finite maximum, so that its probabilities are 0, not NaN.
 NO_LOGIT = -1e30
+_Reader = Callable[[], jax.Array]  # waits for a product
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,21 +137,22 @@ def query_gradient(settings: Settings, job: Job) -> Sequence[jax.Array]:
     tiles = settings.tiling.queries
     mean = (out.astype(jnp.float32) * dout[...].astype(jnp.float32)).sum(axis=1)
     mean *= 1 / settings.boost
+    # Hopper's compiler clears dp's registers one by one. It may as well put the mean there.
+    shape, is_centred = (tiles.rows, tiles.block), instructions.is_hopper() and not seeds
+    starts = shape, per_row(-mean, _full(shape, 0)) if is_centred else shape
 
-    def add_block(step: jax.Array, dq: Accumulator) -> None:
-        k, v = ring.wait(step)
+    def logit_gradient(step: jax.Array, scores: jax.Array, read_dp: _Reader) -> list[jax.Array]:
+        p = jnp.exp2(scores * settings.scale_base2 - per_row(log_total, scores))
+        p = job.mask(step, lax.optimization_barrier(p), 0.0)
+        dp = read_dp()
+        if seeds:
+            dp = jnp.where(_kept_by_query(settings, job, step, seeds[0], p), dp, 0.0)
+        return [p * (dp if is_centred else dp - per_row(mean, p))]
 
-        def logit_gradient(scores: jax.Array, read_dp: Callable[[], jax.Array]) -> jax.Array:
-            p = jnp.exp2(scores * settings.scale_base2 - per_row(log_total, scores))
-            p = job.mask(step, lax.optimization_barrier(p), 0.0)
-            dp = read_dp()
-            if seeds:
-                dp = jnp.where(_kept_by_query(settings, job, step, seeds[0], p), dp, 0.0)
-            return (p * (dp - per_row(mean, p))).astype(q.dtype)
+    def add(step: jax.Array, factors: Sequence[jax.Array], dq: Accumulator) -> None:
+        dq.add(factors[0], ring.at(step)[0])
 
-        dq.add(_with_products(job, tiles, step, logit_gradient, (q, k), (dout, v)), k)
-
-    (dq,) = _sums(job, tiles, add_block, q.shape)
+    (dq,) = _sums(job, tiles, starts, logit_gradient, add, [q.shape])
     return dq * (settings.scale * settings.boost), mean
 
 
@@ -158,65 +161,78 @@ def key_gradients(settings: Settings, wanted: Sequence[str], job: Job) -> Sequen
 
     Every tile here is transposed: keys by queries. Returns those `wanted` of "dk" and "dv".
     """
-    (k, *v), (ring,) = job.own, job.rings  # only dk needs v
-    tiles = settings.tiling.keys
+    k, (ring,), tiles = job.own[0], job.rings, settings.tiling.keys
 
-    def add_block(step: jax.Array, *sums: Accumulator) -> None:
-        q, dout, log_total, mean, *seeds = ring.wait(step)
+    def weights(step: jax.Array, scores: jax.Array, read_dp: Any = None) -> list[jax.Array]:
+        log_total, mean, *seeds = ring.at(step)[2:]
+        p = jnp.exp2(scores * settings.scale_base2 - per_column(log_total, scores))
+        p = job.mask(step, lax.optimization_barrier(p), 0.0)
+        kept = _kept_by_key(settings, job, step, seeds[0], p) if seeds else None
 
-        def weights(scores: jax.Array, read_dp: Any = None) -> dict[str, jax.Array]:
-            p = jnp.exp2(scores * settings.scale_base2 - per_column(log_total, scores))
-            p = job.mask(step, lax.optimization_barrier(p), 0.0)
-            kept = _kept_by_key(settings, job, step, seeds[0], p) if seeds else None
+        def dropped(x: jax.Array) -> jax.Array:
+            return x if kept is None else jnp.where(kept, x, 0.0)
 
-            def dropped(x: jax.Array) -> jax.Array:
-                return x if kept is None else jnp.where(kept, x, 0.0)
+        found = {"dk": p * (dropped(read_dp()) - per_column(mean, p))} if read_dp else {}
+        found["dv"] = dropped(p)
+        return [found[name] for name in wanted]
 
-            found = {"dk": p * (dropped(read_dp()) - per_column(mean, p))} if read_dp else {}
-            found["dv"] = dropped(p)
-            return {name: found[name].astype(k.dtype) for name in wanted}
+    def add(step: jax.Array, factors: Sequence[jax.Array], *sums: Accumulator) -> None:
+        q, dout = ring.at(step)[:2]
+        for name, factor, total in reversed(list(zip(wanted, factors, sums, strict=True))):
+            total.add(factor, q if name == "dk" else dout)
 
-        factors = _with_products(job, tiles, step, weights, (k, q), *((x, dout) for x in v))
-        for name, total in zip(wanted[::-1], sums[::-1], strict=True):
-            total.add(factors[name], q if name == "dk" else dout)
-
-    sums = _sums(job, tiles, add_block, *[k.shape] * len(wanted))
+    starts = [(tiles.rows, tiles.block)] * len(job.own)  # only dk needs v
+    sums = _sums(job, tiles, starts, weights, add, [k.shape] * len(wanted))
     scales = {"dk": settings.scale * settings.boost, "dv": settings.boost}
     return [total * scales[name] for name, total in zip(wanted, sums, strict=True)]
 
 
-def _sums(job: Job, tiles: Tiles, add_block: Any, *shapes: Any) -> list[jax.Array]:
-    """Calls `add_block(step, *accumulators)` for each step, and frees the step's blocks."""
-    (ring,) = job.rings
+def _sums(
+    job: Job, tiles: Tiles, starts: Sequence[Any], use: Any, add: Any, shapes: Sequence[Any]
+) -> list[jax.Array]:
+    """The loop of both backward kernels, which returns sums of these shapes.
 
-    def run(*accumulators: Accumulator) -> list[jax.Array]:
-        @pl.loop(job.start, job.stop)
-        def _(step: jax.Array) -> None:
-            add_block(step, *accumulators)
-            if not tiles.overlap:
-                instructions.wait_for_products()
-                ring.free(step)
+    A step adds own[i] @ block[i].T to each of `starts`, a tile or the shape of zeros.
+    `use(step, first result, *readers of the others)` makes factors of them, and
+    `add(step, factors, *sums)` starts their products. With `overlap`, it does so a step late.
+    """
+    (ring,), dtype = job.rings, job.own[0].dtype
 
-        return [total.read() for total in accumulators]
+    def run(*sums: Accumulator) -> list[jax.Array]:
+        def factors_of(step: jax.Array, last: Sequence[jax.Array] = ()) -> list[jax.Array]:
+            blocks = ring.wait(step)
 
-    sums = accumulate(run, *shapes)
-    if tiles.overlap:
-        ring.free(job.stop - 1)
-    return sums
+            def multiply(*results: Accumulator) -> Any:
+                for result, own, block in zip(results, job.own_at(step), blocks, strict=False):
+                    result.add(own, block.transpose((1, 0)))
+                if last:
+                    add(step - 1, last, *sums)
+                readers = [functools.partial(other.read, len(last)) for other in results[1:]]
+                return use(step, results[0].read(len(readers) + len(last)), *readers)
 
+            factors = accumulate(multiply, *starts)
+            if last:  # the new factors take its registers, once its products have ended
+                factors = lax.optimization_barrier(factors)
+                finish(step - 1)
+            return [factor.astype(dtype) for factor in factors]
 
-def _with_products(job: Job, tiles: Tiles, step: jax.Array, use: Any, *pairs: Any) -> Any:
-    """Starts a product a @ b.T for each pair. `use` gets the first, and readers of the others."""
+        def finish(step: jax.Array) -> None:
+            instructions.wait_for_products()
+            ring.free(step)
 
-    def run(first: Accumulator, *others: Accumulator) -> Any:
-        for accumulator, (a, b) in zip((first, *others), pairs, strict=True):
-            accumulator.add(a, b.transpose((1, 0)))
-        scores = first.read(pending=len(others))
-        if tiles.overlap:  # that wait also saw the last step's products end
-            job.rings[0].free(step - 1, predicate=step > job.start)
-        return use(scores, *(other.read for other in others))
+        def plain(step: jax.Array) -> None:
+            add(step, factors_of(step), *sums)
+            finish(step)
 
-    return accumulate(run, *[(tiles.rows, tiles.block)] * len(pairs))
+        if tiles.overlap:
+            last = lax.fori_loop(job.start + 1, job.stop, factors_of, factors_of(job.start))
+            add(job.stop - 1, last, *sums)
+            finish(job.stop - 1)
+        else:
+            pl.loop(job.start, job.stop)(plain)
+        return [total.read() for total in sums]
+
+    return accumulate(run, *shapes)
 
 
 def _kept_by_query(

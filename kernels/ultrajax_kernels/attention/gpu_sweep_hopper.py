@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ultrajax_kernels import backends, mosaic
+from ultrajax_kernels import backends, instructions, mosaic
 from ultrajax_kernels.attention.gpu_jobs import (
     Heads,
     Inputs,
@@ -31,7 +31,7 @@ from ultrajax_kernels.attention.gpu_spans import Spans
 
 # Registers per thread of a computing and of the copying warpgroup, by the number that compute.
 REGISTERS = {2: (240, 24), 3: (160, 32)}
-_NARROW = 64  # heads that leave room in shared memory to fetch the rotary angles ahead
+_NARROW = 64  # heads that leave shared memory for the rotary angles, and registers for addresses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +59,7 @@ class _Ring:
 
 @dataclasses.dataclass(frozen=True)
 class _Schedule:
-    """Which tiles a thread block takes. A tile is one job for each computing warpgroup."""
+    """Which tiles a cluster takes. A tile is one job for each computing warpgroup."""
 
     plan: Plan
 
@@ -73,11 +73,12 @@ class _Schedule:
 
     @property
     def total(self) -> int:
-        return self.plan.batch * self.plan.heads * self.per_head
+        return self.plan.batch * self.plan.heads // self.plan.cluster * self.per_head
 
     @property
     def grid(self) -> int:
-        return min(backends.current_card().multiprocessors, pl.cdiv(self.total, 2))
+        clusters = backends.current_card().multiprocessors // self.plan.cluster
+        return min(clusters, pl.cdiv(self.total, 2))
 
     def count(self) -> jax.Array:
         rounds, rest = divmod(self.total, 2 * self.grid)
@@ -94,6 +95,8 @@ class _Schedule:
         tile = jnp.where(from_end == 1, inward, self.per_head - 1 - inward)
         # Where the tiles do not fit, they overhang the end that has the least work.
         overhang = 0 if self.plan.rows_are_keys else self.per_head * self.tile_rows - self.plan.rows
+        if self.plan.cluster > 1:
+            index = index * self.plan.cluster + lax.axis_index("cluster")
         return *divide(index, self.plan.heads), tile * self.tile_rows - overhang
 
     def inside(self, first_row: jax.Array) -> jax.Array:
@@ -121,7 +124,13 @@ def launch_options(plan: Plan, inputs: Inputs, outputs: Sequence[Any]) -> dict[s
         transforms = mosaic.swizzled(columns, 4 * columns)
         angles = [plgpu.SMEM((groups, tiles.rows, rotated), jnp.float32, transforms=transforms)]
     stages = plan.stages((held, angles, staged), slots)
-    rings = [(x, _barriers(len(x), stages), _barriers(groups, stages)) for x in slots(stages)]
+    freed, cluster = _barriers(groups, stages), {}
+    if plan.cluster > 1:
+        freed = plgpu.ClusterBarrier(
+            collective_axes=("cluster",), num_arrivals=groups, num_barriers=stages
+        )
+        cluster = {"cluster": (plan.cluster,), "cluster_names": ("cluster",)}
+    rings = [(x, _barriers(len(x), stages), freed) for x in slots(stages)]
     arrived = _barriers(len(held) + len(angles), groups)
     own = {"held": held, "angles": angles, "arrived": arrived, "staged": staged}
     return {
@@ -130,6 +139,7 @@ def launch_options(plan: Plan, inputs: Inputs, outputs: Sequence[Any]) -> dict[s
         "grid_names": ("block",),
         "num_threads": groups + 1,
         "thread_name": "warpgroup",
+        **cluster,
     }
 
 
@@ -143,7 +153,7 @@ def run(
     def _() -> None:
         plgpu.set_max_registers(REGISTERS[groups][0], action="increase")
         mine = jax.tree.map(lambda ref: ref.at[group], buffers, is_leaf=lambda x: hasattr(x, "at"))
-        _work(plan, compute, inputs, outputs, rings, **mine)
+        _work(plan, compute, inputs, outputs, rings, buffers["held"], **mine)
 
     @pl.when(group == groups)
     def _() -> None:
@@ -153,7 +163,7 @@ def run(
 
 def _feed(plan: Plan, inputs: Inputs, rings: Sequence[_Ring]) -> None:
     """The copying warpgroup."""
-    schedule = _Schedule(plan)
+    schedule, cluster = _Schedule(plan), "cluster" if plan.cluster > 1 else None
 
     def feed_tile(number: jax.Array, step: jax.Array) -> jax.Array:
         batch, head, tile_row = schedule.tile(number)
@@ -167,7 +177,7 @@ def _feed(plan: Plan, inputs: Inputs, rings: Sequence[_Ring]) -> None:
                     plgpu.commit_smem()  # orders the copies after plain loads of the old vectors
                 for array, buffer in zip(arrays, ring.buffers, strict=True):
                     block = window(array, batch, column_head, column, plan.tiles.block)
-                    plgpu.copy_gmem_to_smem(block, buffer.at[slot], ring.filled.at[slot])
+                    instructions.copy_in(block, buffer.at[slot], ring.filled.at[slot], cluster)
             return step + 1
 
         return lax.fori_loop(*schedule.reach(inputs.spans, batch, tile_row), copy, step)
@@ -184,6 +194,7 @@ def _work(
     inputs: Inputs,
     outputs: Sequence[Any],
     rings: Sequence[_Ring],
+    held_by_all: Sequence[Any],
     held: Sequence[Any],
     angles: Sequence[Any],
     arrived: Any,
@@ -191,7 +202,12 @@ def _work(
 ) -> None:
     """A computing warpgroup."""
     schedule = _Schedule(plan)
-    offset, count = plan.tiles.rows * lax.axis_index("warpgroup"), schedule.count()
+    group, count = lax.axis_index("warpgroup"), schedule.count()
+    offset = plan.tiles.rows * group
+
+    def held_at(step: jax.Array) -> list[Any]:
+        """Plus a zero that the compiler cannot see. It would keep each address, and spill them."""
+        return [x.at[group + lax.shift_right_logical(step, 30)] for x in held_by_all]
 
     def fetch(number: jax.Array) -> None:
         plgpu.commit_smem()  # every warp has finished with the rows that these replace
@@ -210,6 +226,8 @@ def _work(
         def _(step: jax.Array) -> None:
             for ring in rings:
                 ring.wait(step)
+                if plan.cluster > 1:  # one thread frees it for all, who must have seen it filled
+                    plgpu.commit_smem()
                 ring.free(step)
 
     def store(results: Sequence[jax.Array], places: Callable[[], Any], wanted: jax.Array) -> None:
@@ -241,7 +259,7 @@ def _work(
         # A matrix stays in shared memory: in registers, ptxas 13.0 overwrites it inside the loop.
         own = [load(x) if len(x.shape) == 1 else x for x in held[: len(inputs.own)]]
         once = [x[...] for x in held[len(inputs.own) :]] or list(map(load, rows_of(inputs.once)))
-        job = make_job(own, once, rings)
+        job = make_job(own, once, rings, held_at if plan.width > _NARROW else None)
         pass_over(first_step, job.start)
         results = compute(job)
         if angles:

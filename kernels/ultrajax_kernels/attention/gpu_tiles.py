@@ -12,6 +12,7 @@ class Tiles(NamedTuple):
     stages: int  # blocks in shared memory; fewer, if these do not fit
     overlap: bool = False  # of one step's products with the arithmetic of another
     lean: bool = False  # spares shared memory: what it can, a warpgroup moves through registers
+    cluster: int = 1  # thread blocks that share their copies, if their heads share the keys
 
 
 class Tiling(NamedTuple):
@@ -33,10 +34,13 @@ def choose(width: int, has_dropout: bool) -> Tiling:
 def _for_hopper(width: int, has_dropout: bool) -> tuple[Tiles, Tiles, Tiles]:
     if width <= 64:
         # Wider blocks spare shared memory's bandwidth, but leave no registers for dropout's hash.
-        keys = Tiles(2, 64, 64, 6, overlap=True) if has_dropout else Tiles(2, 64, 128, 4)
-        return Tiles(3, 64, 128, 4, overlap=True), Tiles(3, 64, 64, 6, overlap=True), keys
+        keys = Tiles(2, 64, 64, 6) if has_dropout else Tiles(2, 64, 128, 4)
+        return Tiles(3, 64, 128, 4, overlap=True), Tiles(3, 64, 64, 6), keys
     if width <= 128:
-        return Tiles(2, 64, 128, 3, True), Tiles(2, 64, 64, 4, True), Tiles(2, 64, 64, 4)
+        forward, backward = Tiles(2, 64, 128, 3, overlap=True), Tiles(2, 64, 64, 4)
+        if width < 128:
+            return forward, backward, backward
+        return forward._replace(cluster=2), backward._replace(overlap=True, cluster=2), backward
     backward = Tiles(2, 64, 64 if width <= 192 else 32, 4, lean=True)
     return Tiles(2, 64, 64, 3, overlap=True, lean=True), backward, backward
 

@@ -21,6 +21,7 @@ from ultrajax_kernels.varying import Tree, vary_like
 # Bytes of logits in a chunk. Each chunk reads and writes the head's whole gradient, so few is fast.
 CHUNK_BYTES = {"gpu": 2**30, "tpu": 2**29, "cpu": 2**26}
 ROW_MULTIPLE = 128
+_EVEN_ROWS = 1024  # multiples of these fill a GPU's waves of tiles
 # Float16 probabilities are stored times this, which keeps all that a loss scale could have kept.
 FLOAT16_GAIN = 2.0**15
 
@@ -146,6 +147,8 @@ def in_chunks(arrays: Tree, row_bytes: int) -> Tree:
         CHUNK_BYTES[backends.current_target().platform] // (row_bytes * ROW_MULTIPLE), 1
     )
     chunks = max(math.ceil(tokens / (most_rows * ROW_MULTIPLE)), 1)
+    if chunks > 4 and tokens % (chunks * _EVEN_ROWS) and not tokens % ((chunks - 1) * _EVEN_ROWS):
+        chunks -= 1  # each grows by a quarter at most
     rows = tokens if chunks == 1 else math.ceil(tokens / (chunks * ROW_MULTIPLE)) * ROW_MULTIPLE
 
     def cut(x: jax.Array) -> jax.Array:

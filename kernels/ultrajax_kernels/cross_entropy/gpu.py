@@ -92,10 +92,18 @@ def _exponentiate(chunk: Call, shift: jax.Array, *operands: Any, **options: Any)
     ) -> None:
         if cap := chunk.cap:  # The card's own tanh is good to three digits only.
             logits = cap - 2 * cap / (jnp.exp2(logits * (2 * _LOG2_E / cap)) + 1)
-        if chunk.vocab_axis is not None or chunk.vocab_size < len(chunk.head):
-            logits += tile.per_column(padding)
+        shifts = tile.per_row(shift)  # on their way while the largest logits are found
+
+        def masked(logits: jax.Array) -> jax.Array:
+            return logits + tile.per_column(padding)
+
+        if chunk.vocab_axis is not None:
+            logits = masked(logits)
+        elif chunk.vocab_size < len(chunk.head):
+            is_whole = tile.column < chunk.vocab_size // TILE
+            logits = jax.lax.cond(is_whole, lambda logits: logits, masked, logits)
         tops[tile.column, tile.rows] = logits.max(1)
-        exponentials = jnp.exp2(logits * _LOG2_E - tile.per_row(shift))
+        exponentials = jnp.exp2(logits * _LOG2_E - shifts)
         sums[tile.column, tile.rows] = exponentials.sum(1)
         tile.write(chunk.through_cap(exponentials, logits), out)
 
