@@ -91,25 +91,35 @@ class Accumulator:
             llvm.store(value, pointer)
 
 
-def copy_in(source: Ref, destination: Ref, barrier: Ref) -> None:
+def copy_in(source: Ref, destination: Ref, barrier: Ref | None) -> None:
     assert source.shape == destination.shape and source.dtype == destination.dtype
     shape, strides = source.shape, _strides(source)
 
     def emit(_: Any, first: Any, near: Value) -> None:
-        arrived = _take_back_arrival()
+        arrived = None if barrier is None else _take_back_arrival()
         (far,) = first.registers.item().owner.operands
         for addresses, (to_near, to_far) in _pieces(near, far, shape, strides):
             text = f"cp.async.cg.shared.global [$0+{to_near}], [$1+{to_far}], {PIECE};"
             _ptx(text, addresses, "r,l")
         # Each thread arrives when its own copies have: Mosaic's barriers count 128 to an arrival.
-        _ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", [arrived], "r")
+        if arrived is not None:
+            _ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", [arrived], "r")
 
     # `inline_mgpu` counts as a write to every reference that it gets, which no input allows. So it
     # gets the first element instead. Only that load's address is used, and the load is dropped.
     first = source[(0,) * len(shape)]
-    plgpu.barrier_arrive(barrier)
+    if barrier is not None:
+        plgpu.barrier_arrive(barrier)
     types = plgpu.Layout.WG_SPLAT(()), _ref_type(destination)
     plgpu.inline_mgpu(arg_types=types)(emit)(first, destination)
+
+
+def wait_for_groups(pending: int) -> None:
+    def emit(_: Any) -> None:
+        for text in ("cp.async.commit_group;", f"cp.async.wait_group {pending};", "bar.sync 0;"):
+            _ptx(text, [], "~{memory}")
+
+    _inline(emit)
 
 
 def copy_out(source: Ref, destination: Ref) -> None:
@@ -129,6 +139,15 @@ def row_maximum(tile: jax.Array) -> jax.Array:
     result = plgpu.ShapeDtypeStruct(tile.shape[:1], tile.dtype, layout=_TILE.reduce(1))
     inline = plgpu.inline_mgpu(arg_types=[_TILE], return_type=result)
     return inline(lambda _, values: values.reduce(arith.maxnumf, 1))(tile)
+
+
+def reciprocal(tile: jax.Array) -> jax.Array:
+    def emit(_: Any, values: Any) -> Any:
+        return values._pointwise(values._lift_fast_instr("rcp.approx.ftz.f32"))
+
+    result = plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout=_TILE)
+    inline = plgpu.inline_mgpu(arg_types=[_TILE], return_type=result)
+    return inline(emit)(plgpu.layout_cast(tile, _TILE))
 
 
 def synchronize() -> None:

@@ -76,6 +76,11 @@ def row_maximum(tile: jax.Array) -> jax.Array:
     return ampere.row_maximum(tile) if _uses_ampere_instructions() else tile.max(axis=1)
 
 
+def reciprocal(tile: jax.Array) -> jax.Array:
+    """Of a float32 tile with no subnormal values, whose care would cost six more instructions."""
+    return 1 / tile if backends.current_target().interpret else ampere.reciprocal(tile)
+
+
 def copy_in(source: Ref, destination: Ref, barrier: Ref, cluster: str | None = None) -> None:
     """Starts a copy from device to shared memory. Only Hopper can share it with a `cluster`."""
     if _uses_ampere_instructions():
@@ -83,6 +88,29 @@ def copy_in(source: Ref, destination: Ref, barrier: Ref, cluster: str | None = N
         ampere.copy_in(source, destination, barrier)
     else:
         plgpu.copy_gmem_to_smem(source, destination, barrier, collective_axes=cluster)
+
+
+def copy_in_group(source: Ref, destination: Ref) -> None:
+    """Off Hopper, starts a copy in that has no barrier. It joins the open group of copies."""
+    if _uses_ampere_instructions():
+        ampere.copy_in(source, destination, None)
+    else:
+        destination[...] = source[...]
+
+
+def wait_for_groups(pending: int, everyone: Ref) -> None:
+    """Ends the open group. Waits for all but the latest `pending`, and for the whole block.
+
+    `everyone` is a barrier with an arrival for each warpgroup. Only the interpreter needs it: a
+    card has its own, which unlike Ampere's `plgpu.Barrier` takes no memory fence and no polling.
+    """
+    if _uses_ampere_instructions():
+        ampere.wait_for_groups(pending)
+    else:
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(everyone)
+        plgpu.barrier_wait(everyone)
+        plgpu.commit_smem()
 
 
 def copy_out(source: Ref, destination: Ref) -> None:

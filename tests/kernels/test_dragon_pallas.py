@@ -27,6 +27,7 @@ from ultrajax_kernels.dragon import dragon_gate, dragon_read, shared_drive
 
 pytestmark = needs_pallas
 BF16 = jnp.bfloat16
+A100 = ("gpu", "NVIDIA A100", "8.0")
 L4 = ("gpu", "NVIDIA L4", "8.9")
 V5E = ("tpu", "TPU v5 lite")
 BDH25M = (32, 512, 256, 4, 8192)
@@ -63,6 +64,7 @@ def test_the_interpreted_read_matches_the_reference(device, code, sizes, options
     ("device", "sizes", "options"),
     [
         (H100, (1, 100, 64, 2, 128), GATE_OPTIONS),
+        (A100, (1, 100, 64, 1, 128), GATE_OPTIONS),
         (V5E, (3, 100, 128, 2, 1536), GATE_OPTIONS),
         pytest.param(H100, (2, 100, 64, 2, 128), {"shared_read": True}, marks=slow),
         pytest.param(V5E, (2, 100, 256, 2, 256), {"shared_read": True}, marks=slow),
@@ -77,6 +79,7 @@ def test_the_interpreted_gate_matches_the_reference(device, sizes, options, capf
     [
         (H100, "rope", (1, 256, 64, 1, 128)),
         (L4, "rope", (1, 128, 64, 1, 256)),
+        pytest.param(A100, "rope", (1, 512, 64, 1, 640), marks=slow),
         pytest.param(H100, "alibi", (1, 512, 64, 1, 128), marks=slow),
         pytest.param(H100, "pope", (1, 128, 64, 1, 128), marks=slow),
     ],
@@ -135,6 +138,17 @@ def test_auto_takes_the_kernels_only_where_they_fit(device, sizes, dtype, expect
     with backends.target(*device), backends.record_choices() as choices:
         jax.eval_shape(*layer(sizes, dtype=dtype))
     assert choices == {"dragon": expected}
+
+
+@pytest.mark.parametrize(("device", "expected"), [(H100, 0), (L4, 0), (A100, 1)])
+def test_only_the_large_mma_cards_keep_the_gated_neurons(device, expected):
+    u, read = jnp.zeros((1, 256, 64), BF16), jnp.zeros((1, 1, 256, 64), BF16)
+    encoder = jnp.zeros((1, 64, 128))
+    with backends.target(*device):
+        kept = jax.eval_shape(
+            lambda *xs: jax.vjp(dragon_gate, *xs)[1], u, read, encoder, encoder, encoder.mT
+        )
+    assert [x.shape for x in jax.tree.leaves(kept)].count((1, 256, 128)) == expected
 
 
 def test_the_gpu_kernels_lower_inside_checkpoint_scan_and_shard_map():

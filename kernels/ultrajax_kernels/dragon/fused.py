@@ -71,8 +71,8 @@ class Kernels(NamedTuple):
     keys: Callable[[KeyOptions, KeyOperands], jax.Array]  # [B, H, T, K]
     lower_scores: Callable[[jax.Array], jax.Array]  # see `memory.read_chunks`
     read_backward: Callable[[KeyOptions, KeyOperands, ReadGradients], tuple[jax.Array, jax.Array]]
-    gate: Callable[[GateOptions, GateOperands], jax.Array]  # [M, D]
-    gate_backward: Callable[[GateOptions, GateOperands, jax.Array], list[jax.Array]]
+    gate: Callable[[GateOptions, GateOperands], list[jax.Array]]  # [M, D], and arrays to keep
+    gate_backward: Callable[..., list[jax.Array]]  # also takes the first's gradient, and the rest
     shares_drive: bool = (
         False  # `gate_backward` also gives, and `read_backward` takes, its gradient
     )
@@ -179,13 +179,21 @@ def _keys_backward(
 def _gate(
     kernels: Kernels, options: GateOptions, operands: GateOperands, stand_in: jax.Array | None
 ) -> jax.Array:
-    return kernels.gate(options, _cast_weights(operands)).astype(operands.u.dtype)
+    return _gate_forward(kernels, options, operands, stand_in)[0]
+
+
+def _gate_forward(
+    kernels: Kernels, options: GateOptions, operands: GateOperands, _: jax.Array | None
+) -> tuple[jax.Array, Any]:
+    out, *kept = kernels.gate(options, _cast_weights(operands))
+    return out.astype(operands.u.dtype), (operands, kept)
 
 
 def _gate_backward(
-    kernels: Kernels, options: GateOptions, operands: GateOperands, d_out: jax.Array
+    kernels: Kernels, options: GateOptions, saved: Any, d_out: jax.Array
 ) -> tuple[GateOperands, jax.Array | None]:
-    d_u, d_read, *rest = kernels.gate_backward(options, _cast_weights(operands), d_out)
+    operands, kept = saved
+    d_u, d_read, *rest = kernels.gate_backward(options, _cast_weights(operands), d_out, *kept)
     if len(operands.read) == 1:
         d_read = d_read.sum(axis=0, keepdims=True)
     cotangents = _cotangents(operands, (d_u, d_read, *rest[:3]))
@@ -194,6 +202,5 @@ def _gate_backward(
     return cotangents._replace(u=None, encoder=None), rest[3]
 
 
-# Each backward pass needs only the operands.
 _keys.defvjp(_keys_forward, _keys_backward, symbolic_zeros=True)
-_gate.defvjp(lambda *args: (_gate(*args), args[2]), _gate_backward)
+_gate.defvjp(_gate_forward, _gate_backward)

@@ -4,7 +4,8 @@ M is the tokens of all rows, a multiple of BLOCK. Weights are [H, N, D], and not
 for dropout.
 
 The product with the decoder needs 128 KiB of shared memory for the tokens, beside the weights. So
-only Hopper's kernels include it, and on other cards it is cuBLAS's.
+only Hopper's kernels include it. Other cards write the gated neurons for cuBLAS, and those with
+memory to spare keep them for the backward pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,9 +25,11 @@ from ultrajax_kernels.dragon.gpu_pipeline import BLOCK, ROWS, TILE, Sweep, span
 from ultrajax_kernels.dragon.gpu_streams import WORKERS, Ring, Stream, Wanted
 from ultrajax_kernels.instructions import Accumulator, Ref
 
+_LEAST_ACTIVITY = 2.0**-60  # something to divide by, where a neuron is silent
 
-def forward(options: GateOptions, operands: GateOperands) -> jax.Array:
-    """float32[M, D]. On Hopper the neurons never leave the registers."""
+
+def forward(options: GateOptions, operands: GateOperands) -> list[jax.Array]:
+    """float32[M, D], and then the gated neurons if they are kept."""
     (tokens, width), (heads, neurons, _) = operands.u.shape, operands.encoder.shape
     sweep, decodes = Sweep.of(operands.encoder, tokens), instructions.is_hopper()
 
@@ -69,7 +72,7 @@ def forward(options: GateOptions, operands: GateOperands) -> jax.Array:
             else:
                 pl.loop(0, sweep.steps)(write)
 
-        pipeline.run([weights], work)
+        pipeline.run([weights], work, staggered=False)
 
     if decodes:
         out_type = jax.ShapeDtypeStruct((heads, sweep.parts, tokens, width), jnp.float32)
@@ -81,16 +84,22 @@ def forward(options: GateOptions, operands: GateOperands) -> jax.Array:
     scratch = gpu_streams.scratch(sweep.ring(4, width, per_step=2 + decodes), *own)
     out = sweep.launch(body, "dragon_gate", out_type=out_type, scratch_types=scratch)(operands)
     if decodes:
-        return out.sum(axis=(0, 1))
-    return jnp.matmul(out, operands.decoder, preferred_element_type=jnp.float32).sum(axis=0)
+        return [out.sum(axis=(0, 1))]
+    total = jnp.matmul(out, operands.decoder, preferred_element_type=jnp.float32).sum(axis=0)
+    return [total, out] if pipeline.is_large_mma_card() else [total]
 
 
-def backward(options: GateOptions, operands: GateOperands, d_out: jax.Array) -> list[jax.Array]:
+def backward(
+    options: GateOptions, operands: GateOperands, d_out: jax.Array, y: jax.Array | None = None
+) -> list[jax.Array]:
     """The gradients of u, of each head's read, of the three weights, and of u's drive.
 
     Their products need more accumulators than a block has, so they are left to cuBLAS.
     """
-    d_drive, d_gate, y = _neuron_gradients(options, operands, d_out)
+    if y is None:
+        d_drive, d_gate, y = _neuron_gradients(options, operands, d_out)
+    else:
+        d_drive, d_gate = _from_gated(options, operands, d_out, y)
     return [
         (d_drive @ operands.encoder).sum(axis=0),
         d_gate @ operands.encoder_v,
@@ -171,7 +180,7 @@ def _neuron_gradients(
             if decodes:
                 pl.when(worker == 0)(lambda: plgpu.barrier_wait(turns.at[0]))
 
-        pipeline.run([weights, *d_ys], work)
+        pipeline.run([weights, *d_ys], work, staggered=False)
 
     outs = [jax.ShapeDtypeStruct((heads, len(d_out), neurons), d_out.dtype)] * 3
     if decodes:
@@ -186,6 +195,52 @@ def _neuron_gradients(
     return kernel(operands, given)
 
 
+def _from_gated(
+    options: GateOptions, operands: GateOperands, d_out: jax.Array, y: jax.Array
+) -> list[jax.Array]:
+    """The gradients of the two drives, from the gated neurons y. All three are [H, M, N].
+
+    The gate, with its mask, is y over the activity. So the decoder takes the second encoder's
+    place on chip, and the gradient of y never passes through memory.
+    """
+    sweep = Sweep.of(operands.encoder, len(d_out))
+
+    def body(refs: GateOperands, d_out: Ref, ys: Ref, *rest: Ref) -> None:
+        d_drives, d_gates, weight_ring, y_ring, staging = rest
+        head, _, block = sweep.place()
+        weights = sweep.weights(weight_ring, refs.encoder, refs.decoder)
+        y_tiles = sweep.neurons(y_ring, ys.at[head, span(block, BLOCK)])
+
+        def work(worker: jax.Array) -> None:
+            rows = span(block * WORKERS + worker, ROWS)
+            inputs = [pipeline.in_registers(x.at[rows]) for x in (refs.u, d_out)]
+
+            @pl.loop(0, sweep.steps)
+            def _tile(step: jax.Array) -> None:
+                @pipeline.with_accumulators(TILE, TILE)
+                def products(*totals: Accumulator) -> list[jax.Array]:
+                    _start(totals, inputs, weights, step)
+                    return [total.read() for total in totals]
+
+                r, d_y = tiles.fire(products[0], options.thresholds[0]), products[1]
+                y = plgpu.layout_cast(y_tiles.take(step)[span(worker, ROWS)], pipeline.LAYOUT)
+                ratio = (d_y * instructions.reciprocal(r + _LEAST_ACTIVITY)).astype(y.dtype)
+                d_drive = ratio * y + jnp.minimum(r.astype(y.dtype), TRACE)
+                d_gate = (d_y * r).astype(y.dtype) * pipeline.nonzero(y)
+                place = head, rows, span(sweep.tile(step), TILE)
+                pipeline.write(d_drive, staging.at[worker], 0, d_drives.at[place])
+                y_tiles.free(step)
+                pipeline.write(d_gate, staging.at[worker], 1, d_gates.at[place])
+
+        pipeline.run([weights, y_tiles], work)
+
+    ring = sweep.ring(4, d_out.shape[1], per_step=2)
+    scratch = gpu_streams.scratch(ring, Wanted(1, sweep.steps, (BLOCK, TILE)), pipeline.staging())
+    outs = [jax.ShapeDtypeStruct(y.shape, y.dtype)] * 2
+    kernel = sweep.launch(body, "dragon_gate_backward", out_type=outs, scratch_types=scratch)
+    return kernel(operands, d_out, y)
+
+
 def _weights(refs: GateOperands, sweep: Sweep, ring: Ring) -> Stream:
     decoder = [refs.decoder] if instructions.is_hopper() else []
     return sweep.weights(ring, refs.encoder, refs.encoder_v, *decoder)
@@ -198,7 +253,7 @@ def _read_of(refs: GateOperands, head: jax.Array) -> Ref:
 def _start(
     drives: Sequence[Accumulator], inputs: Sequence[Ref], weights: Stream, step: jax.Array
 ) -> None:
-    """Starts the products of u and the read with their encoders."""
+    """Starts the product of each input with its tile of the weights."""
     for index, (drive, x) in enumerate(zip(drives, inputs, strict=True)):
         weights.multiply(drive, x, step, index, transposed=True)
 

@@ -18,7 +18,7 @@ from ultrajax_kernels.dragon.fused import KeyOperands, KeyOptions, ReadGradients
 from ultrajax_kernels.dragon.gpu_gate import over_tokens
 from ultrajax_kernels.dragon.gpu_keys import Angles
 from ultrajax_kernels.dragon.gpu_pipeline import BLOCK, ROWS, TILE, Sweep, span, transposed
-from ultrajax_kernels.dragon.gpu_streams import WORKERS, Stream, Wanted
+from ultrajax_kernels.dragon.gpu_streams import WORKERS, Wanted
 from ultrajax_kernels.instructions import Accumulator, Ref
 
 _MOST_HELD_SCORES = 512  # per token; they take half of a worker's registers
@@ -54,8 +54,9 @@ def _from_scores(
     """
     batch, tokens, _ = operands.u.shape
     sweep = Sweep.of(operands.encoder, batch * tokens, alike=tokens)
-    piece = math.gcd(tokens, 256 if instructions.is_hopper() else 128)  # keys per load
-    pieces = tokens // piece
+    # A load takes up to 256 keys, and off Hopper a step has two loads at most.
+    pieces = tokens // math.gcd(tokens, 256) if instructions.is_hopper() else pl.cdiv(tokens, 256)
+    piece = tokens // pieces
 
     def body(refs: KeyOperands, d_scores: Ref, keys: Ref, d_shared: Ref, *rest: Ref) -> None:
         out, key_ring, shared_ring, angle_rings, staging = rest
@@ -65,7 +66,8 @@ def _from_scores(
         def source(i: int) -> Callable[[jax.Array], Ref]:
             return lambda step: keys.at[row, head, span(i, piece), span(sweep.tile(step), TILE)]
 
-        key_tiles = Stream(key_ring, sweep.steps, [*map(source, range(pieces))], sweep.cluster)
+        sources = [*map(source, range(pieces))]
+        key_tiles = pipeline.stream(key_ring, sweep.steps, sources, sweep.cluster)
         shared_tiles = sweep.neurons(shared_ring, d_shared.at[head, span(block, BLOCK)])
         angles = Angles.of(angle_rings, refs, sweep)
 
@@ -90,9 +92,9 @@ def _from_scores(
                     key_tiles.multiplied(step, i)
                 own = tiles.turn_back(options.code, take_angles(step), d_keys).astype(out.dtype)
                 further = shared_tiles.take(step)[span(worker, ROWS)]
-                d_drive = jnp.where(further == 0, 0, further + own)  # see `Drive`
+                fired = pipeline.nonzero(jnp.maximum(further, -further))  # see `Drive`
                 place = out.at[head, flat_rows, span(sweep.tile(step), TILE)]
-                pipeline.write(d_drive, staging.at[worker], step, place)
+                pipeline.write(further + own * fired, staging.at[worker], step, place)
                 angles.free(step)
                 shared_tiles.free(step)
 
@@ -100,7 +102,7 @@ def _from_scores(
 
     scratch = gpu_streams.scratch(
         Wanted(5, sweep.steps * pieces, (piece, TILE), sweep.cluster),
-        Wanted(2 if instructions.is_hopper() else 3, sweep.steps, (BLOCK, TILE)),
+        Wanted(2, sweep.steps, (BLOCK, TILE)),
         Angles.scratch(options.code, sweep),
         pipeline.staging(),
     )
@@ -168,7 +170,7 @@ def _from_keys(
                 for total in d_u:
                     outs[1][head, part, flat_rows] = total.read()
 
-        pipeline.run([*angles.streams, *gradients, encoder], work)
+        pipeline.run([*angles.streams, *gradients, encoder], work, lead=-1)
 
     outs = [jax.ShapeDtypeStruct((heads, batch * tokens, neurons), d_keys.dtype)]
     holding = []

@@ -1,6 +1,6 @@
 """The frame of Dragon's GPU kernels.
 
-A block has two warpgroups that compute, each on its own 64 tokens, from the same streams of tiles.
+A block has two warpgroups that compute, each on its own tokens, from the same streams of tiles.
 While one of the two does elementwise work, the other has the matrix units.
 """
 
@@ -9,14 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ultrajax_kernels import backends, instructions, mosaic
+from ultrajax_kernels.dragon import gpu_streams_hopper, gpu_streams_mma
 from ultrajax_kernels.dragon.gpu_streams import WORKERS, Ring, Stream, Wanted, select, shared
 from ultrajax_kernels.instructions import Ref
 
-ROWS = 64  # tokens per worker
+ROWS = 64  # tokens per worker, unless a sweep is given more
 BLOCK = WORKERS * ROWS
 TILE = 64  # neurons
 LAYOUT = instructions.TILE
@@ -32,12 +34,15 @@ class Sweep(NamedTuple):
     cluster: str | None  # on Hopper two blocks share each load, or the L2 cache would bound them
 
     @classmethod
-    def of(cls, encoder: jax.Array, tokens: int, multiple: int = 1, alike: int = 0) -> "Sweep":
+    def of(
+        cls, encoder: jax.Array, tokens: int, multiple: int = 1, alike: int = 0, rows: int = ROWS
+    ) -> "Sweep":
         """Few tokens fill the GPU by taking more parts. The steps are a multiple of `multiple`.
 
-        `alike` is how many neighbouring tokens take the same tiles, if not all do.
+        `alike` is how many neighbouring tokens take the same tiles, if not all do. A worker
+        takes `rows` of them.
         """
-        heads, tiles, blocks = len(encoder), encoder.shape[1] // TILE, tokens // BLOCK
+        heads, tiles, blocks = len(encoder), encoder.shape[1] // TILE, tokens // (WORKERS * rows)
         at_once = backends.current_card().multiprocessors
 
         def duration(parts: int) -> int:  # in steps; starting and ending a block costs about four
@@ -72,12 +77,12 @@ class Sweep(NamedTuple):
         def source(matrix: Ref) -> Callable[[Any], Ref]:
             return lambda step: matrix.at[jax.lax.axis_index("head"), span(self.tile(step), TILE)]
 
-        return Stream(ring, self.steps, list(map(source, weights)), self.cluster)
+        return stream(ring, self.steps, list(map(source, weights)), self.cluster)
 
     def neurons(self, ring: Ring, rows: Ref) -> Stream:
         """Each step's columns of rows[BLOCK, all tiles]."""
         columns = ring.tiles.shape[2]
-        return Stream(ring, self.steps, [lambda step: rows.at[:, span(self.tile(step), columns)]])
+        return stream(ring, self.steps, [lambda step: rows.at[:, span(self.tile(step), columns)]])
 
 
 def launch(body: Callable[..., None], name: str, grid: dict[str, int], **options: Any) -> Any:
@@ -99,49 +104,45 @@ def launch(body: Callable[..., None], name: str, grid: dict[str, int], **options
     )
 
 
-def run(streams: Sequence[Stream], work: Callable[[jax.Array], None]) -> None:
-    """Runs `work(worker)` on the workers, and keeps the streams filled."""
-    warpgroup = jax.lax.axis_index("warpgroup")
-    if not instructions.is_hopper():
-        for stream in streams:
-            stream.prime()
-        work(warpgroup)
-        instructions.wait_for_copies_out()
-        for stream in streams:
-            stream.drain()
-        return
-
-    @pl.when(warpgroup < WORKERS)
-    def _work() -> None:
-        plgpu.set_max_registers(240, action="increase")
-        work(warpgroup)
-        instructions.wait_for_copies_out()
-
-    @pl.when(warpgroup == WORKERS)
-    def _feed() -> None:
-        plgpu.set_max_registers(24, action="decrease")
-
-        @pl.loop(0, streams[0].steps)
-        def _step(step: jax.Array) -> None:
-            for stream in streams:
-                stream.feed(step)
-
-        for stream in streams:
-            stream.drain()
+def stream(
+    ring: Ring, steps: int, sources: list[Callable[[Any], Ref]], cluster: str | None = None
+) -> Stream:
+    if instructions.is_hopper():
+        return gpu_streams_hopper.FedStream(ring, steps, sources, cluster)
+    return gpu_streams_mma.CopiedStream(ring, steps, sources)
 
 
-def staging(columns: int = TILE, buffers: int = 2) -> Any:
+def run(
+    streams: Sequence[Any], work: Callable[[jax.Array], None], lead: int = 0, staggered: bool = True
+) -> None:
+    """Runs `work(worker)` on the workers, and keeps the streams filled.
+
+    The rest is for `gpu_streams_mma`. A step frees its tiles of `streams[lead]` before it takes
+    those of the others.
+    """
+    if instructions.is_hopper():
+        gpu_streams_hopper.run(streams, work)
+    else:
+        gpu_streams_mma.run(streams, work, streams[lead], staggered)
+
+
+def is_large_mma_card() -> bool:
+    """An A100 or a B200. Beside much shared memory they have fast products, and 24 GB or more."""
+    return not instructions.is_hopper() and backends.current_card().shared_memory >= 128 * 1024
+
+
+def staging(columns: int = TILE, buffers: int = 2, rows: int = ROWS) -> Any:
     """The scratch type for `write`. Only Hopper's copies out run on, and can use two buffers."""
-    return shared(WORKERS, buffers if instructions.is_hopper() else 1, ROWS, columns)
+    return shared(WORKERS, buffers if instructions.is_hopper() else 1, rows, columns)
 
 
 def span(index: jax.Array | int, size: int) -> pl.Slice:
     return pl.ds(index * size, size)
 
 
-def row_and_block(block: jax.Array, tokens: int) -> tuple[jax.Array, jax.Array]:
-    """The row of `tokens` in which a block lies, and its index there."""
-    return jax.lax.div(block, tokens // BLOCK), jax.lax.rem(block, tokens // BLOCK)
+def row_and_block(block: jax.Array, tokens: int, size: int = BLOCK) -> tuple[jax.Array, jax.Array]:
+    """The row of `tokens` in which a block of `size` lies, and its index there."""
+    return jax.lax.div(block, tokens // size), jax.lax.rem(block, tokens // size)
 
 
 def transposed(matrix: Ref) -> Ref:
@@ -170,15 +171,21 @@ def held(
 
 
 def per_row(source: Ref, columns: int) -> jax.Array:
-    """source[ROWS] -> [ROWS, columns]."""
+    """source[rows] -> [rows, columns]."""
     values = plgpu.load(source, layout=LAYOUT.reduce(1), optimized=False)
-    return plgpu.layout_cast(jax.lax.broadcast_in_dim(values, (ROWS, columns), [0]), LAYOUT)
+    tile = jax.lax.broadcast_in_dim(values, (*source.shape, columns), [0])
+    return plgpu.layout_cast(tile, LAYOUT)
 
 
-def per_column(source: Ref) -> jax.Array:
-    """source[columns] -> [ROWS, columns]."""
+def per_column(source: Ref, rows: int) -> jax.Array:
+    """source[columns] -> [rows, columns]."""
     values = plgpu.load(source, layout=LAYOUT.reduce(0), optimized=False)
-    return plgpu.layout_cast(jax.lax.broadcast_in_dim(values, (ROWS, *source.shape), [1]), LAYOUT)
+    return plgpu.layout_cast(jax.lax.broadcast_in_dim(values, (rows, *source.shape), [1]), LAYOUT)
+
+
+def nonzero(sizes: jax.Array) -> jax.Array:
+    """1 or 0, for bfloat16 sizes >= 0. Comparing and selecting would take their pairs apart."""
+    return jnp.minimum(sizes * 2.0**127, 1)
 
 
 def write(tile: jax.Array, staging: Ref, count: jax.Array | int, destination: Ref) -> None:
@@ -191,6 +198,6 @@ def write(tile: jax.Array, staging: Ref, count: jax.Array | int, destination: Re
     instructions.copy_out(buffer, destination)
 
 
-def with_accumulators(*columns: int) -> Callable[[Callable[..., Any]], Any]:
+def with_accumulators(*columns: int, rows: int = ROWS) -> Callable[[Callable[..., Any]], Any]:
     """Decorates a function, and calls it at once with a zeroed accumulator of each width."""
-    return lambda body: instructions.accumulate(body, *((ROWS, n) for n in columns))
+    return lambda body: instructions.accumulate(body, *((rows, n) for n in columns))

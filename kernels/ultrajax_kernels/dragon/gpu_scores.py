@@ -33,8 +33,10 @@ def lower_scores(keys: jax.Array) -> jax.Array:
 
     def body(source: Ref, out: Ref, lefts: Ring, rights: Ring, staging: Ref) -> None:
         chunk, block, square = map(jax.lax.axis_index, grid)
-        left = Stream(lefts, steps, [lambda i: source.at[chunk, span(block, BLOCK), span(i, TILE)]])
-        right = Stream(
+        left = pipeline.stream(
+            lefts, steps, [lambda i: source.at[chunk, span(block, BLOCK), span(i, TILE)]]
+        )
+        right = pipeline.stream(
             rights, steps, [lambda i: source.at[chunk, span(square, side), span(i, TILE)]]
         )
 

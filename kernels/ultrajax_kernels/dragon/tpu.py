@@ -226,13 +226,13 @@ def _factors(options: GateOptions, refs: GateOperands) -> tuple[jax.Array, jax.A
     return r, _activity(refs.read, refs.encoder_v, options.thresholds[1])
 
 
-def _gate(options: GateOptions, operands: GateOperands) -> jax.Array:
+def _gate(options: GateOptions, operands: GateOperands) -> list[jax.Array]:
     def body(refs: GateOperands, out: Ref) -> None:
         r, g = _factors(options, refs)
         _add_over_tiles(out, _product(r * g, refs.decoder[...], (1, 0)))
 
     grid, arrays, specs = _gate_layout(operands)
-    return _launch(body, grid, [specs], [grid.token_sums()])(arrays)[0].sum(axis=(0, 1))
+    return [_launch(body, grid, [specs], [grid.token_sums()])(arrays)[0].sum(axis=(0, 1))]
 
 
 def _gate_backward(
