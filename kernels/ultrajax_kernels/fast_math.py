@@ -23,3 +23,8 @@ def softplus(x: jax.Array) -> jax.Array:
     series = z * (1 + z * (z * (1 / 3) - 0.5))
     positive = jnp.where(x > 0, x, 0)  # Mosaic's maximum is an instruction that Turing lacks
     return positive + jnp.where(z < 0.02, series, jnp.log(1 + z))
+
+
+def soft_cap(x: jax.Array, cap: float) -> jax.Array:
+    """`cap * tanh(x / cap)`. The card's own tanh is good to three digits only."""
+    return cap - 2 * cap / (jnp.exp2(x * (2 * LOG2_E / cap)) + 1)

@@ -7,7 +7,6 @@ with the largest logits, which the first has found. Otherwise that launch return
 Where cuBLAS is the faster, it stands in for the first launch, with one pass over its logits.
 """
 
-import math
 from typing import Any
 
 import jax
@@ -18,12 +17,12 @@ from ultrajax_kernels.cross_entropy import chunked
 from ultrajax_kernels.cross_entropy.call import Call
 from ultrajax_kernels.cross_entropy.chunked import Softmax
 from ultrajax_kernels.cross_entropy.xla import by_groups
+from ultrajax_kernels.fast_math import LOG2_E, soft_cap
 from ultrajax_kernels.padding import round_up
 from ultrajax_kernels.product import PIECE, TILE, Tile, tiled_product
 from ultrajax_kernels.varying import checks_varying
 
 LARGEST_EXPONENT = 50  # of the 88 that the type holds, which leaves room to sum and to divide
-_LOG2_E = math.log2(math.e)
 
 
 def unsupported(call: Call) -> str | None:
@@ -90,8 +89,8 @@ def _exponentiate(chunk: Call, shift: jax.Array, *operands: Any, **options: Any)
     def finish(
         logits: jax.Array, tile: Tile, shift: Any, padding: Any, out: Any, sums: Any, tops: Any
     ) -> None:
-        if cap := chunk.cap:  # The card's own tanh is good to three digits only.
-            logits = cap - 2 * cap / (jnp.exp2(logits * (2 * _LOG2_E / cap)) + 1)
+        if cap := chunk.cap:
+            logits = soft_cap(logits, cap)
         shifts = tile.per_row(shift)  # on their way while the largest logits are found
 
         def masked(logits: jax.Array) -> jax.Array:
@@ -103,14 +102,14 @@ def _exponentiate(chunk: Call, shift: jax.Array, *operands: Any, **options: Any)
             is_whole = tile.column < chunk.vocab_size // TILE
             logits = jax.lax.cond(is_whole, lambda logits: logits, masked, logits)
         tops[tile.column, tile.rows] = logits.max(1)
-        exponentials = jnp.exp2(logits * _LOG2_E - shifts)
+        exponentials = jnp.exp2(logits * LOG2_E - shifts)
         sums[tile.column, tile.rows] = exponentials.sum(1)
         tile.write(chunk.through_cap(exponentials, logits), out)
 
     return tiled_product(
         chunk.x,
         chunk.head,
-        shift * _LOG2_E,
+        shift * LOG2_E,
         *operands,
         transposed=True,
         finish=finish,

@@ -5,7 +5,6 @@ epilogue also casts and transposes, so the projections' gradient is never stored
 """
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ultrajax_kernels import instructions, mosaic
 from ultrajax_kernels.cross_entropy import call as cross_entropy
+from ultrajax_kernels.fast_math import LOG2_E, soft_cap
 from ultrajax_kernels.float8 import reference
 from ultrajax_kernels.float8.call import Call
 from ultrajax_kernels.float8.formats import E5M2, Scaled
@@ -36,7 +36,6 @@ __all__ = [
 ]
 
 OWN_DEPTH = 4096  # up to here, our product gains more from scaling the rows than cuBLAS is faster
-_LOG2_E = math.log2(math.e)
 
 
 def unsupported(call: Call) -> str | None:
@@ -150,8 +149,8 @@ def exponentiate(x: Scaled, head: Scaled, chunk: cross_entropy.Call) -> Any:
     def finish(products: jax.Array, tile: Tile, vectors: Any, *outputs: Ref) -> None:
         (scales, ids, targets), (out, sums, shifts) = vectors, outputs
         logits, columns = products * tile.per_row(scales), tile.per_column(ids)
-        if cap := chunk.cap:  # The card's own tanh is good to three digits only.
-            logits = cap - 2 * cap / (jnp.exp2(logits * (2 * _LOG2_E / cap)) + 1)
+        if cap := chunk.cap:
+            logits = soft_cap(logits, cap)
         logits = jnp.where(columns == tile.per_row(targets), reference.MASKED, logits)
         if chunk.vocab_axis is not None or chunk.vocab_size < len(chunk.head):
             logits = jnp.where(columns < 0, reference.MASKED, logits)
@@ -159,7 +158,7 @@ def exponentiate(x: Scaled, head: Scaled, chunk: cross_entropy.Call) -> Any:
         top = plgpu.layout_cast(
             jax.lax.broadcast_in_dim(top, logits.shape, (0,)), instructions.TILE
         )
-        exponentials = jnp.exp2((logits - top) * _LOG2_E)
+        exponentials = jnp.exp2((logits - top) * LOG2_E)
         sums[tile.column, tile.rows] = exponentials.sum(1)
         tile.write(chunk.through_cap(exponentials, logits), out)
 
