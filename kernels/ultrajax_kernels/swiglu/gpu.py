@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ultrajax_kernels import instructions, low_rank
 from ultrajax_kernels.linear import weight_gradient
 from ultrajax_kernels.low_rank.xla import joined
-from ultrajax_kernels.product import PIECE, Tile, layers, tiled_product
+from ultrajax_kernels.product import PIECE, TILE, Tile, layers, tiled_product
 from ultrajax_kernels.summable import summable
 from ultrajax_kernels.swiglu.call import Call
 
@@ -122,8 +122,8 @@ def lean_activation(gate: jax.Array, up: jax.Array) -> tuple[jax.Array, jax.Arra
 
 def lean_gradients(dhidden: jax.Array, gate: jax.Array, hidden: jax.Array) -> list[jax.Array]:
     """Those of the gate and the up projection, from the results of `lean_activation`."""
-    sigmoid = fast_sigmoid(gate)
-    return [dhidden * hidden * (1 / gate + (1 - sigmoid)), dhidden * gate * sigmoid]
+    sigmoid, inverse = fast_sigmoid(gate), instructions.reciprocal(gate)
+    return [dhidden * hidden * (inverse + (1 - sigmoid)), dhidden * gate * sigmoid]
 
 
 def _gradients(dhidden: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
@@ -187,6 +187,9 @@ def differentiate(
 
     def load(tile: Tile, saved: list[Any], half: int) -> None:
         tile.load(pair(tile, saved, half))
+        if half == 0 and tile.rows.size < TILE:  # in Hopper's wide tiles no product hides the wait
+            for piece in pair(tile, saved, 1):
+                plgpu.async_prefetch(piece)
 
     def finish(product: jax.Array, tile: Tile, saved: list[Any], *dprojected: Any) -> None:
         for half in range(2):
