@@ -11,7 +11,9 @@ from tests.kernels.product_support import interpreting_two_blocks
 from tests.kernels.support import needs_pallas, normal, relative_error
 from ultrajax.models.layer_loop import layer_loop
 from ultrajax.models.rounding import RunningSum, stochastic_round
-from ultrajax_kernels import float8, swiglu
+from ultrajax_kernels import comparison, float8, swiglu
+from ultrajax_kernels.running_sum_sample import running_sum_samples
+from ultrajax_kernels.summable import SUMMABLE
 
 pytestmark = needs_pallas
 LAYERS, TOKENS, WIDTH, HIDDEN = 2, 128, 128, 256
@@ -63,3 +65,26 @@ def test_the_loop_adds_swiglus_gradients_in_their_products(op, launches, toleran
     plain = jax.jit(functools.partial(sums, "xla"))(weights)
     assert len(calls) == launches
     assert max(map(relative_error, ours, plain)) < tolerance
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("op", "more"), [("swiglu", []), ("float8", ["cast_weight"])])
+def test_the_first_use_check_reaches_the_kernels_of_bfloat16_weights(op, more):
+    with interpreting_two_blocks("h100"):
+        traced = "".join(
+            str(jax.make_jaxpr(comparison.results(sample, "pallas"))(*sample.arguments))
+            for sample in comparison.samples(op)
+        )
+    assert [name for name in (SUMMABLE, "running_sum", *more) if name not in traced] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_float8", [False, True])
+def test_the_first_use_check_passes_the_sum_and_fails_a_lost_term(in_float8, monkeypatch):
+    from ultrajax_kernels import running_sum
+
+    monkeypatch.setattr(comparison, "samples", lambda _: running_sum_samples(in_float8))
+    with interpreting_two_blocks("h100"):
+        assert comparison.compare("", "pallas").outcome == "passed"
+        monkeypatch.setattr(running_sum, "add", lambda totals, *_: totals)
+        assert comparison.compare("", "pallas").outcome == "failed"

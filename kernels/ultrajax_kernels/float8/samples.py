@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from ultrajax_kernels import float8
+from ultrajax_kernels.running_sum_sample import running_sum_samples
 from ultrajax_kernels.sample import Draws, Sample
 
 TOLERANCE = 6e-2
@@ -24,7 +25,9 @@ def samples(dtype: Any) -> list[Sample]:
         targets, weights = map(jnp.asarray, labels)
         return float8.cross_entropy(x, head, targets, weights, vocab_size=300, backend=backend)
 
+    down = draw.narrow(hidden, width)  # bfloat16 weights have a cast kernel of their own
     return [
-        Sample(float8.swiglu, (x, gate, up, draw.wide(hidden, width)), tolerance=TOLERANCE),
+        Sample(float8.swiglu, (x, gate, up, down), tolerance=TOLERANCE),
         Sample(loss, (x, head.T), tolerance=TOLERANCE),
+        *running_sum_samples(in_float8=True),
     ]
