@@ -42,6 +42,7 @@ FAMILIES = {
     "gated_delta": ["gated_delta", {"model": {"layers": [{"mixer": "gated_delta"}, {}]}}],
     "bdh25m": ["bdh25m"],
 }
+TWO_MIXERS = {"hybrid", "gated_delta"}  # in the others, more layers would repeat the same kernels
 QUICK = {("t4", "mamba1"), ("l4", "hybrid")}  # the least shared memory of each form
 ON_TURING = {"attention", "rms_norm", "causal_conv", "selective_scan"}
 TWO_ROWS = [
@@ -78,7 +79,11 @@ def compile_samples(card):
 )
 def test_a_step_compiles_with_the_kernels(card, family):
     # Deterministic, so that attention is not left to cuDNN.
-    overrides = ["model.n_layer=2", "training.deterministic=true", *TWO_ROWS]
+    overrides = [
+        f"model.n_layer={2 if family in TWO_MIXERS else 1}",
+        "training.deterministic=true",
+        *TWO_ROWS,
+    ]
     report = in_process_of(card, planned, card, FAMILIES[family], overrides)
     assert report["bytes_per_device"] > 0
     assert report["precision"] == ("float16" if card == "t4" else "bfloat16")
