@@ -87,6 +87,17 @@ def layer_in_stack(stacked: Tree, layer: int, backend: str) -> Tree:
     return jax.tree.map(select, stacked, is_leaf=lambda node: isinstance(node, Projection))
 
 
+def with_projections_in(dtype: jnp.dtype, modules: Any) -> Any:
+    """Casts those that are plain float32 arrays to the type in which they will be multiplied."""
+
+    def cast(node: Any) -> Any:
+        value = node.get_value() if isinstance(node, Projection) else None
+        is_plain = isinstance(value, jax.Array) and value.dtype == jnp.float32
+        return jax.tree.map(lambda matrix: matrix.astype(dtype), node) if is_plain else node
+
+    return jax.tree.map(cast, modules, is_leaf=lambda node: isinstance(node, Projection))
+
+
 def with_eight_bits(model: Tree, declared: Iterable[Weight], backend: str) -> Tree:
     """The bound model, in which each projection that `eight_bit.pays` for is an `EightBit`."""
     structure: Any

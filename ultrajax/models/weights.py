@@ -120,17 +120,6 @@ class Projection(nnx.Param):
     """Holds a weight of that role, which can then be told from others once it is an array."""
 
 
-def with_projections_in(dtype: jnp.dtype, modules: Any) -> Any:
-    """Casts those that are plain float32 arrays to the type in which they will be multiplied."""
-
-    def cast(node: Any) -> Any:
-        value = node.get_value() if isinstance(node, Projection) else None
-        is_plain = isinstance(value, jax.Array) and value.dtype == jnp.float32
-        return jax.tree.map(lambda matrix: matrix.astype(dtype), node) if is_plain else node
-
-    return jax.tree.map(cast, modules, is_leaf=lambda node: isinstance(node, Projection))
-
-
 def weight(
     shape: tuple[int, ...],
     axes: tuple[str | None, ...],
