@@ -124,9 +124,10 @@ def open_corpora(
     for name, entry in named.items():
         if name in scored:
             raise InputError(f'dataset.validation_sets: "{name}" names a source of dataset.mix.')
-        if (span := unseen(corpus_of(entry), entry.name).validation) is None:
+        if (corpus := corpus_of(entry)).validation is None:
             raise InputError(f"{entry.table} has too little text to hold any out.")
-        sets[name] = span
+        if (span := unseen(corpus, entry.name).validation) is not None:
+            sets[name] = span
     for entry, (_, corpus) in zip([apart] if apart else entries, scored.values(), strict=True):
         if corpus.validation is None and (apart or entry.holdout.ratio < 1):
             message = "%s has too little text to hold any out: it gets no val_loss."

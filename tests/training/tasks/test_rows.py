@@ -262,6 +262,17 @@ def test_no_prompt_is_both_trained_on_and_scored(config, tmp_path, task, chat, h
     assert seen.isdisjoint(scored) and seen | scored == {*"ABCDEF"} and scored >= {*"EF"}
 
 
+def test_a_set_whose_prompts_are_all_trained_on_is_left_out(config, tmp_path, caplog):
+    def records(worse):
+        return [{"prompt": f"{x}?", "chosen": "w", "rejected": worse} for x in "ABCD"]
+
+    source = {"type": "custom", "path": written(tmp_path, records("y"), "again")}
+    sets = [{"name": "again", "source": source}]
+    data = open_data(config(DPO, records("x"), validation_sets=sets, train_split_ratio=1.0))
+    assert not data.validation_sets and not data.validation_parts
+    assert "4 of the 4 held-out records" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("record", "text", "fields"),
     [
