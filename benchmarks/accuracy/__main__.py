@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from benchmarks.checks import Check, Verdict
 from benchmarks.threads import compilers
 from ultrajax_kernels import backends
-from ultrajax_kernels.cards import CARDS, Card
+from ultrajax_kernels.cards import CARDS, HOPPER, Card
 
 
 def main(argv: Sequence[str] | None = None, package: str = "benchmarks.accuracy") -> int:
@@ -30,26 +30,38 @@ def main(argv: Sequence[str] | None = None, package: str = "benchmarks.accuracy"
         parser.error(f"no op is called {', '.join(unknown)}; choose from {', '.join(ops)}")
     if options.threads < 1:
         parser.error(f"--threads must be at least 1, not {options.threads}")
+    card = CARDS.get(options.card)
+    chosen = {op: importlib.import_module(f"{package}.{op}") for op in options.ops or ops}
+    with _held_to(card):
+        is_hopper = backends.current_target().compute_capability == HOPPER
+    absent = [op for op in chosen if getattr(chosen[op], "NEEDS_HOPPER", False) and not is_hopper]
+    if absent:
+        print(f"Not checked, since only Hopper has their kernels: {', '.join(absent)}")
     checks = {
         f"{op}: {check.name}": check
-        for op in options.ops or ops
-        for check in importlib.import_module(f"{package}.{op}").CHECKS
+        for op in chosen
+        if op not in absent
+        for check in chosen[op].CHECKS
         if options.k in check.name
     }
     if not checks:
-        parser.error(f"no check has {options.k!r} in its name")
+        parser.error(f"no check for this card has {options.k!r} in its name")
 
     with compilers(options.threads) as pool:
-        report = functools.partial(_report, CARDS.get(options.card))
-        passed = list(pool.map(report, checks, checks.values()))
+        passed = list(pool.map(functools.partial(_report, card), checks, checks.values()))
     print(f"{sum(passed)} of {len(passed)} checks passed")
     return 0 if all(passed) else 1
 
 
+def _held_to(card: Card | None) -> contextlib.AbstractContextManager[object]:
+    if card is None:
+        return contextlib.nullcontext()
+    return backends.target("gpu", card.device_kind, card.compute_capability)
+
+
 def _report(card: Card | None, name: str, check: Check) -> bool:
-    target = card and backends.target("gpu", card.device_kind, card.compute_capability)
     try:
-        with target or contextlib.nullcontext():  # a target holds for one thread
+        with _held_to(card):  # a target holds for one thread
             verdict = check.run()
     except Exception:
         verdict = Verdict(False, traceback.format_exc())

@@ -9,6 +9,7 @@ import numpy as np
 from benchmarks.checks import Check, accuracy_check, normal
 from ultrajax_kernels import cross_entropy, experts, float8, swiglu
 
+NEEDS_HOPPER = True
 TOLERANCE = 0.13  # one product of E5M2 and E4M3 values is off by 6%, and SwiGLU chains three
 TIMES_XLA = 1.2
 

@@ -8,6 +8,8 @@ import numpy as np
 from benchmarks.checks import Check, accuracy_check, normal
 from ultrajax_kernels.low_rank.samples import product
 
+NEEDS_HOPPER = True
+
 
 def check(tokens: int, inputs: int, widths: tuple[int, ...], rank: int, dtype: Any) -> Check:
     def arrays() -> list[Any]:

@@ -11,6 +11,7 @@ from ultrajax_kernels import running_sum
 from ultrajax_kernels.float8.formats import E4M3, E5M2
 from ultrajax_kernels.float8.reference import halves
 
+NEEDS_HOPPER = True
 LAYERS, LAYER = 3, 1
 SCALES = np.array([2.0**-2, 2.0**-3], np.float32)
 

@@ -26,3 +26,9 @@ def test_wrong_arguments_are_named(argv, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(argv, PACKAGE)
     assert argv[-1] in capsys.readouterr().err
+
+
+def test_another_card_is_not_held_to_kernels_that_it_does_not_get(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["low_rank", "float8", "running_sum", "--card", "a100"])
+    assert "only Hopper has their kernels: low_rank, float8, running_sum" in capsys.readouterr().out
