@@ -266,7 +266,7 @@ def test_a_set_whose_prompts_are_all_trained_on_is_left_out(config, tmp_path, ca
     def records(worse):
         return [{"prompt": f"{x}?", "chosen": "w", "rejected": worse} for x in "ABCD"]
 
-    source = {"type": "custom", "path": written(tmp_path, records("y"), "again")}
+    source = {"type": "custom", "chat": True, "path": written(tmp_path, records("y"), "again")}
     sets = [{"name": "again", "source": source}]
     data = open_data(config(DPO, records("x"), validation_sets=sets, train_split_ratio=1.0))
     assert not data.validation_sets and not data.validation_parts
