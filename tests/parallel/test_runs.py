@@ -122,7 +122,7 @@ def test_validation_of_any_number_of_rows_is_that_of_one_device():
 def test_state_that_persists_across_steps_is_cut_with_its_rows_and_heads(model):
     """A budget that spans a row, DRE's or an expert's, is refused with truncation."""
     keys = {"training.tbptt_chunk_size": 4, "training.tbptt_persist_across_steps": True}
-    keys |= {"model.n_layer": 1} if model != "hybrid" else {}
+    keys |= {"model.n_layer": {"hybrid": 4, "gated_delta": 2}.get(model, 1)}
     keys |= {"model.moe.capacity_factor": None} if model == "moe" else {}
     keys |= {"model.sliding_window": 6} if "n_kv_head" in MODELS[model] else {}
     batch = random_batch(12)._replace(resets=np.arange(12) % 3 == 0)
