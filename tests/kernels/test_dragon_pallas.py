@@ -100,14 +100,14 @@ def layer(sizes, backend="auto", code="rope", dtype=BF16, threshold=0.0, rate=0.
     """Both passes of a layer without its norms, and the types of its arguments."""
     rows, tokens, width, heads, neurons = sizes
 
-    @shared_drive()
     def run(u, encoder, encoder_v, decoder, positions, seeds):
         fractions = np.arange(neurons // 2 if code == "rope" else neurons, dtype=np.int32)
-        read, _ = dragon_read(
-            u, encoder, code=code, positions=positions, fractions=fractions, backend=backend
-        )
         options = {"dropout_rate": rate, "dropout_seeds": seeds, "thresholds": (threshold, 0)}
-        return dragon_gate(u, read, encoder, encoder_v, decoder, backend=backend, **options)
+        with shared_drive():  # as a decorator, it could not be sent to another process
+            read, _ = dragon_read(
+                u, encoder, code=code, positions=positions, fractions=fractions, backend=backend
+            )
+            return dragon_gate(u, read, encoder, encoder_v, decoder, backend=backend, **options)
 
     encoder = ((heads, width, neurons), jnp.float32)
     types = [((rows, tokens, width), dtype), encoder, encoder]
