@@ -117,15 +117,23 @@ def test_longer_pipelines(model, stages):
     check(model, layout(2, fsdp=True, stages=stages) | RECOMPUTE | ALIGNED)
 
 
+# Among so many rows, one gives a norm nearly zero. With the usual epsilon, the weights' last bit
+# then moves a gradient by up to 4e-4 on one device.
+STEADY = {"dragon": {"model.normalization.eps": 1e-2}, "gated_delta": {"model.norm_eps": 1e-2}}
+
+
+@functools.cache
+def on_42_rows(model, devices):
+    keys = {"training.rows_per_step": 42, "training.batch_size": 42} | STEADY.get(model, {})
+    keys |= {"parallel.data.size": devices, "parallel.fsdp.enabled": True} if devices > 1 else {}
+    return gradients(program_of(model, keys), random_batch(42))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("devices", [3, 6, 7])
 def test_fsdp_on_devices_that_do_not_divide_the_width(model, devices):
-    keys = {"training.rows_per_step": 42, "training.batch_size": 42}
-    batch = random_batch(42)
-    spread = {"parallel.data.size": devices, "parallel.fsdp.enabled": True}
-    actual, expected = (gradients(program_of(model, keys | one), batch) for one in (spread, {}))
-    assert_same_leaves(actual, expected, ROUNDING)
+    assert_same_leaves(on_42_rows(model, devices), on_42_rows(model, 1), ROUNDING)
 
 
 @pytest.mark.slow
