@@ -1,14 +1,14 @@
 # Every target sets up .venv first, so a fresh clone needs only Python 3.11-3.13 and make.
 #   make train [CONFIG=llama124m] [ARGS="--config.training.max_iters=100"]
 #   make test [ARGS="-k resume"]    make test-slow    make benchmark [ARGS="llama124m --profile"]
-#   make test-near [MINUTES=18] [ARGS=--base=main]    the slow tests nearest to a change
+#   make test-near [MINUTES=12] [ARGS=--base=main]    the slow tests nearest to a change
 #   make docs    builds the manual in build/site
 # EXTRAS=wandb,plot installs more extras; PYTHON=/path/to/python chooses the interpreter of .venv.
 
 export CONFIG = quickstart
 ARGS =
 EXTRAS =
-MINUTES = 18
+MINUTES = 12
 PYTHON =
 
 BIN := .venv/bin

@@ -61,12 +61,13 @@ class Change:
         return SAME_PACKAGE if file.split("/")[1] in self.packages else FAR
 
 
-def ordered(distances, commit):
-    """The keys of `distances`, nearest first, but every third is drawn from them all by commit.
+def ordered(distances, day):
+    """The keys of `distances`, nearest first, but every third is drawn from them all by the day.
 
-    So a wide change cannot keep the far tests from ever running.
+    So a wide change cannot keep the far tests from ever running, and the commit that is to mend a
+    failure meets the same tests again.
     """
-    rotating = sorted(distances, key=lambda id: hashlib.sha256(f"{commit}{id}".encode()).digest())
+    rotating = sorted(distances, key=lambda id: hashlib.sha256(f"{day}{id}".encode()).digest())
     near = sorted(rotating, key=distances.get)
     turns, order = [iter(near)] * NEAR_PER_ROTATING + [iter(rotating)], {}
     while len(order) < len(distances):
@@ -89,7 +90,7 @@ def pytest_collection_modifyitems(config, items):
     root, by_id = config.rootpath, {item.nodeid: item for item in items}
     change = Change(changed_files(root, config.option.base))
     distances = {id: change.distance(id, _modules_imported(by_id[id].path)) for id in by_id}
-    items[:] = map(by_id.get, ordered(distances, *git(root, "rev-parse", "HEAD")))
+    items[:] = map(by_id.get, ordered(distances, *git(root, "log", "-1", "--format=%cs")))
     config.stash[_DEADLINE] = time.monotonic() + 60 * config.option.minutes
 
 

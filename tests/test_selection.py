@@ -75,7 +75,7 @@ def test_how_near_a_test_is_to_a_file(file, test, distance):
 
 def test_the_nearest_come_first_and_every_test_has_its_turn_in_time():
     distances = dict(enumerate([FAR] * 20 + [SAME_PACKAGE] * 20 + [NAMED] * 3 + [CHANGED] * 3))
-    orders = [ordered(distances, commit) for commit in range(100)]
+    orders = [ordered(distances, day) for day in range(100)]
     for order in orders:
         assert sorted(order) == list(distances)
         assert set(order[:4]) >= {43, 44, 45} and set(order[:8]) >= {40, 41, 42}
