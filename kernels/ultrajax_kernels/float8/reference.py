@@ -12,6 +12,7 @@ from ultrajax_kernels.cross_entropy import call as cross_entropy
 from ultrajax_kernels.cross_entropy.xla import by_groups
 from ultrajax_kernels.float8.call import Call
 from ultrajax_kernels.float8.formats import E5M2, Scaled, bfloat16_values, narrowed, stored
+from ultrajax_kernels.low_rank.xla import joined
 
 PIECE = 64  # the gate's and the up projection's columns alternate in runs of so many
 MASKED = -1e30  # a logit with no probability; finite, so that it can be a group's shift
@@ -106,8 +107,7 @@ def mask_ids(chunk: cross_entropy.Call) -> Arrays:
 
 def interleaved(gate: jax.Array, up: jax.Array) -> jax.Array:
     """Two of [..., F] -> [..., 2F]."""
-    pieces = [half.reshape(*half.shape[:-1], -1, PIECE) for half in (gate, up)]
-    return jnp.concatenate(pieces, axis=-1).reshape(*gate.shape[:-1], -1)
+    return joined([gate, up], interleaves=True)
 
 
 def halves(both: jax.Array) -> Arrays:
