@@ -19,7 +19,8 @@ def test_no_imports_go_in_a_circle():
         (r"jax\._src|from jax import _src", []),
         (r"primitive\.name", []),
         (r"jax\.shard_map\(", ["ultrajax.parallel.sharding"]),
-        (r"\.get_value\(|\.head\(\)", ["ultrajax.models.base", "ultrajax.models.linear"]),
+        (r"\.get_value\(|\.head\(\)", ["ultrajax.models.base", "ultrajax.models.stored"]),
+        (r"stored\.(read|operand|summed)\(", ["ultrajax.models.linear"]),
     ],
 )
 def test_what_has_one_place_or_none(pattern, allowed):

@@ -17,7 +17,7 @@ from ultrajax import runtime
 from ultrajax.config import load_config
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.context import Carry, Context, Mode
-from ultrajax.models.linear import EncodedMatrix
+from ultrajax.models.stored import EncodedMatrix
 from ultrajax.models.weights import Params
 
 VOCAB = 23

@@ -18,6 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ultrajax_kernels import instructions, mosaic
 from ultrajax_kernels.dropout import fold
 from ultrajax_kernels.product import PIECE, TILE, Tile, tiled_product
+from ultrajax_kernels.rounding import round_by_draws
 
 MOST_TOKENS = 8192  # beyond these a pass over the sum costs little, and float8's sums lose digits
 
@@ -67,7 +68,7 @@ def add(
                 own = plgpu.layout_cast(lax.broadcast_in_dim(own, shape, (0,)), instructions.TILE)
                 term = sums[rows, index * PIECE : (index + 1) * PIECE] * factor
                 exact = tile.buffers[index, rows].astype(jnp.float32) + term
-                tile.buffers[index, rows] = _rounded(exact, fold(own, columns))
+                tile.buffers[index, rows] = round_by_draws(exact, fold(own, columns))
         tile.store(pieces(tile, totals, layer))
 
     refs = [mosaic.in_place(total) for total in totals]
@@ -87,9 +88,3 @@ def add(
         overlaps=True,
     )
     return list(map(mosaic.frozen, refs))
-
-
-def _rounded(x: jax.Array, draws: jax.Array) -> jax.Array:
-    bits = (lax.bitcast_convert_type(x, jnp.uint32) + (draws >> 16)) >> 16 << 16
-    # A NaN's payload could carry into the sign.
-    return jnp.where(x == x, lax.bitcast_convert_type(bits, jnp.float32), x).astype(jnp.bfloat16)

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from ultrajax import runtime
 from ultrajax.models.base import LanguageModel, Output
 from ultrajax.models.context import Carry, Context, Mode
-from ultrajax.models.linear import with_eight_bits
 from ultrajax.models.split_rows import placed_in_row
+from ultrajax.models.stored import with_eight_bits
 from ultrajax.models.weights import Params
 from ultrajax.parallel.sharding import Partitioner
 

@@ -11,8 +11,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ultrajax.models.blueprint import Blueprint
-from ultrajax.models.linear import EncodedMatrix
 from ultrajax.models.lora import Lora
+from ultrajax.models.stored import EncodedMatrix
 from ultrajax.runs.layout import read_config, read_info
 from ultrajax.runs.lookup import CheckpointRef
 

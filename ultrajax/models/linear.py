@@ -1,17 +1,16 @@
 """Every product with a weight matrix, the fused ones too.
 
 Layers pass their matrices here as `nnx.Param`s and never read them. So this module alone decides
-how a matrix is stored and in which type it is multiplied, and a new form reaches every model.
+in which type a matrix is multiplied, and a new form in `stored` reaches every model.
 
 Shapes: B rows, T tokens, D model width, V vocabulary, Vp padded vocabulary.
 """
 
-import abc
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,126 +20,23 @@ from jax.ad_checkpoint import checkpoint_name
 import ultrajax_kernels as kernels
 from ultrajax.config.dragon_low_bit import QuantConfig
 from ultrajax.config.methods import RateTarget
-from ultrajax.models import eight_bit, low_bit
+from ultrajax.models import eight_bit, low_bit, stored
 from ultrajax.models.context import Mode
 from ultrajax.models.expert_exchange import across_devices
 from ultrajax.models.initializers import Initializer, constant, uniform
 from ultrajax.models.ordered_rows import ordered_rows, table_rows
-from ultrajax.models.weights import Projection, Weight, weight
+from ultrajax.models.stored import local_shape
+from ultrajax.models.weights import weight
 from ultrajax_kernels import float8, low_rank
 from ultrajax_kernels.attention import rotary_attention as fused_attention
 from ultrajax_kernels.attention import self_attention
 from ultrajax_kernels.decode_linear import decode_gated, decode_linear
 from ultrajax_kernels.dragon.neurons import activity, gated
-from ultrajax_kernels.low_rank import Factors, side_by_side, with_gradients
+from ultrajax_kernels.low_rank import with_gradients
 from ultrajax_kernels.mlp import ACTIVATIONS
 
 ALL_REDUCED = "all_reduced"  # tells a checkpoint policy that recomputing a value takes a collective
 _FEW_TOKENS = 128  # beyond these, sorting them by expert pays
-
-Tree = TypeVar("Tree")
-
-
-class EncodedMatrix(abc.ABC):
-    """A pytree that stands in a matrix's place, for one that is not stored as a plain array."""
-
-    @property
-    @abc.abstractmethod
-    def shape(self) -> tuple[int, ...]: ...
-
-    @abc.abstractmethod
-    def decoded(self) -> jax.Array: ...
-
-    def factors(self) -> Factors | None:
-        """Those of its adapter, if it has one and is otherwise frozen."""
-        return None
-
-    def without_adapter(self) -> jax.Array:
-        return self.decoded()
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _InStack(EncodedMatrix):
-    """One layer's matrix, left among those of the other layers."""
-
-    stack: jax.Array  # [layers, ..., inputs, outputs]
-    layer: int = dataclasses.field(metadata={"static": True})
-    backend: str = dataclasses.field(metadata={"static": True})
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stack.shape[1:]
-
-    def decoded(self) -> jax.Array:
-        return self.stack[self.layer]
-
-
-def layer_in_stack(stacked: Tree, layer: int, backend: str) -> Tree:
-    """One layer of a stacked module, for decoding. Its projections are not copied."""
-
-    def select(node: Any) -> Any:
-        if isinstance(node, Projection) and isinstance(stack := node.get_value(), jax.Array):
-            return Projection(_InStack(stack, layer, backend))
-        return jax.tree.map(lambda leaf: leaf[layer], node)
-
-    return jax.tree.map(select, stacked, is_leaf=lambda node: isinstance(node, Projection))
-
-
-def with_projections_in(dtype: jnp.dtype, modules: Any) -> Any:
-    """Casts those that are plain float32 arrays to the type in which they will be multiplied."""
-
-    def cast(node: Any) -> Any:
-        value = node.get_value() if isinstance(node, Projection) else None
-        is_plain = isinstance(value, jax.Array) and value.dtype == jnp.float32
-        return jax.tree.map(lambda matrix: matrix.astype(dtype), node) if is_plain else node
-
-    return jax.tree.map(cast, modules, is_leaf=lambda node: isinstance(node, Projection))
-
-
-def with_eight_bits(model: Tree, declared: Iterable[Weight], backend: str) -> Tree:
-    """The bound model, in which each projection that `eight_bit.pays` for is an `EightBit`."""
-    structure: Any
-    params, structure = jax.tree.flatten(model, lambda node: isinstance(node, nnx.Param))
-    marked: Tree = structure.unflatten(
-        eight_bit.marked(param.get_value(), backend) if eight_bit.pays(one) else param
-        for param, one in zip(params, declared, strict=True)
-    )
-    return marked
-
-
-def _in_stacks(*matrices: nnx.Param) -> list[_InStack]:
-    """Their values if all come from `layer_in_stack`, and otherwise none."""
-    stored = [matrix.get_value() for matrix in matrices]
-    return stored if all(isinstance(matrix, _InStack) for matrix in stored) else []
-
-
-def _read(matrix: nnx.Param) -> jax.Array:
-    stored = matrix.get_value()
-    return stored.decoded() if isinstance(stored, EncodedMatrix) else stored
-
-
-def _operand(matrix: nnx.Param) -> jax.Array:
-    """For an op that is also given the `_factors`, and adds their product itself."""
-    stored = matrix.get_value()
-    return stored.without_adapter() if isinstance(stored, EncodedMatrix) else stored
-
-
-def _summed(matrix: nnx.Param) -> jax.Array:
-    """`_read`, for a product whose `_factors` get their gradients by `with_gradients`."""
-    return jax.lax.stop_gradient(_read(matrix)) if _factors(matrix) else _read(matrix)
-
-
-def _factors(*matrices: nnx.Param) -> Factors | None:
-    """Of the adapters of matrices that are multiplied side by side."""
-    stored = [matrix.get_value() for matrix in matrices]
-    parts = [one.factors() if isinstance(one, EncodedMatrix) else None for one in stored]
-    return side_by_side(parts, [one.shape[-1] for one in stored])
-
-
-def local_shape(matrix: nnx.Param) -> tuple[int, ...]:
-    """Of this device's shard."""
-    return matrix.get_value().shape
 
 
 class Linear(nnx.Module):
@@ -181,10 +77,10 @@ class Linear(nnx.Module):
 
     def with_input_gain(self, x: jax.Array, gain: jax.Array) -> jax.Array:
         """Of x * gain. The gain scales the matrix instead, which is smaller than x."""
-        if _in_stacks(self.kernel) or eight_bit.is_among(self.kernel):  # it stays as it is
+        if stored.in_stacks(self.kernel) or eight_bit.is_among(self.kernel):  # it stays as it is
             return self((x * gain).astype(x.dtype))
-        y = x @ (gain[:, None] * _summed(self.kernel)).astype(x.dtype)
-        if factors := _factors(self.kernel):
+        y = x @ (gain[:, None] * stored.summed(self.kernel)).astype(x.dtype)
+        if factors := stored.factors(self.kernel):
             scaled = jax.lax.stop_gradient(gain)[:, None] * factors.a
             y = with_gradients(y, x, dataclasses.replace(factors, a=scaled))
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
@@ -195,7 +91,7 @@ def _all_reduce(axis: str | None, partial: jax.Array, mode: Mode) -> jax.Array:
 
 
 def _products(x: jax.Array, *linears: Linear) -> list[jax.Array]:
-    if found := _in_stacks(*(layer.kernel for layer in linears)):
+    if found := stored.in_stacks(*(layer.kernel for layer in linears)):
         stacks = [matrix.stack for matrix in found]
         return decode_linear(x, stacks, found[0].layer, backend=found[0].backend)
     ends = list(itertools.accumulate(local_shape(layer.kernel)[1] for layer in linears[:-1]))
@@ -205,9 +101,9 @@ def _products(x: jax.Array, *linears: Linear) -> list[jax.Array]:
 
 def _joint_product(x: jax.Array, *matrices: nnx.Param) -> jax.Array:
     if not eight_bit.is_among(*matrices):
-        return low_rank.product(x, list(map(_operand, matrices)), _factors(*matrices))
-    y = eight_bit.linear(x, matrices, list(map(_summed, matrices)))
-    return with_gradients(y, x, _factors(*matrices))
+        return low_rank.product(x, list(map(stored.operand, matrices)), stored.factors(*matrices))
+    y = eight_bit.linear(x, matrices, list(map(stored.summed, matrices)))
+    return with_gradients(y, x, stored.factors(*matrices))
 
 
 def project(x: jax.Array, *linears: Linear) -> list[jax.Array]:
@@ -236,29 +132,32 @@ def rotary_attention(
         qkv = _joint_product(x, *matrices).reshape(*x.shape[:2], -1, width)
         kv_heads = local_shape(matrices[1])[1] // width
         return self_attention(qkv, kv_heads=kv_heads, cos_sin=cos_sin, **options)
-    operands = list(map(_operand, matrices))
-    return fused_attention(x, operands, cos_sin, factors=_factors(*matrices), **options)
+    operands = list(map(stored.operand, matrices))
+    return fused_attention(x, operands, cos_sin, factors=stored.factors(*matrices), **options)
 
 
 def swiglu(
     x: jax.Array, gate: Linear, up: Linear, down: Linear, mode: Mode, backend: str
 ) -> jax.Array:
     """down(silu(gate(x)) * up(x)), summed over the devices that share the hidden units."""
-    is_adapted = bool(_factors(gate.kernel, up.kernel) or _factors(down.kernel))
+    is_adapted = bool(stored.factors(gate.kernel, up.kernel) or stored.factors(down.kernel))
     has_biases = any(layer.bias is not None for layer in (gate, up, down))
     in_eight_bits = eight_bit.is_among(up.kernel)
     if has_biases or (in_eight_bits and (is_adapted or not eight_bit.takes_float8())):
         gates, values = project(x, gate, up)
         return down.row_parallel(jax.nn.silu(gates) * values, mode)
-    if found := _in_stacks(gate.kernel, up.kernel):
+    if found := stored.in_stacks(gate.kernel, up.kernel):
         first, second = found
         hidden = decode_gated(x, first.stack, second.stack, first.layer, backend=first.backend)
         return down.row_parallel(hidden, mode)
-    matrices = (_operand(layer.kernel) for layer in (gate, up, down))
+    matrices = (stored.operand(layer.kernel) for layer in (gate, up, down))
     if in_eight_bits:
         y = float8.swiglu(x, *matrices, backend=backend)
     else:
-        factors = _factors(gate.kernel, up.kernel), _factors(down.kernel)
+        factors = (
+            stored.factors(gate.kernel, up.kernel),
+            stored.factors(down.kernel),
+        )
         y = kernels.swiglu(x, *matrices, factors=factors, backend=backend)
     return _all_reduce(down.input_axis, y, mode)
 
@@ -267,10 +166,14 @@ def mlp(
     x: jax.Array, up: Linear, down: Linear, activation: str, mode: Mode, backend: str
 ) -> jax.Array:
     """down(activation(up(x))), summed over the devices that share the hidden units."""
-    if _in_stacks(up.kernel) or eight_bit.is_among(up.kernel):
+    if stored.in_stacks(up.kernel) or eight_bit.is_among(up.kernel):
         return down.row_parallel(ACTIVATIONS[activation](up(x)), mode)
-    weights = _operand(up.kernel), _operand(down.kernel), None if up.bias is None else up.bias[...]
-    factors = _factors(up.kernel), _factors(down.kernel)
+    weights = (
+        stored.operand(up.kernel),
+        stored.operand(down.kernel),
+        None if up.bias is None else up.bias[...],
+    )
+    factors = stored.factors(up.kernel), stored.factors(down.kernel)
     y = kernels.mlp(x, *weights, activation=activation, factors=factors, backend=backend)
     y = _all_reduce(down.input_axis, y, mode)
     return y if down.bias is None else y + down.bias[...].astype(x.dtype)
@@ -286,7 +189,7 @@ def experts(
 ) -> jax.Array:
     """The kernel of this name. `matrices` are the gate's (or None), up and down."""
     present = [matrix for matrix in matrices if matrix is not None]
-    found = _in_stacks(*present)
+    found = stored.in_stacks(*present)
 
     def own(x: jax.Array, choices: jax.Array, shares: jax.Array, room: int | None) -> jax.Array:
         if found and choices[..., 0].size <= _FEW_TOKENS:
@@ -294,7 +197,7 @@ def experts(
             assert up is not None and down is not None
             layer = found[0].layer
             return kernels.decode_experts(x, choices, shares, gate, up, down, layer, **options)
-        gate, up, down = (None if matrix is None else _read(matrix) for matrix in matrices)
+        gate, up, down = (None if matrix is None else stored.read(matrix) for matrix in matrices)
         assert up is not None and down is not None
         more: dict[str, Any] = {"visits_per_pass": room, "float8": eight_bit.is_among(*matrices)}
         return kernels.experts(x, choices, shares, gate, up, down, **more, **options)
@@ -307,12 +210,12 @@ def multiply(x: jax.Array, matrix: nnx.Param) -> jax.Array:
     """x[..., inputs] @ matrix[inputs, outputs], for a matrix that is no `Linear`'s."""
     if eight_bit.is_among(matrix):
         return _joint_product(x, matrix)
-    return x @ _read(matrix).astype(x.dtype)
+    return x @ stored.read(matrix).astype(x.dtype)
 
 
 def router_logits(x: jax.Array, router: nnx.Param) -> jax.Array:
     """In float32, but differentiated in x's type: a GPU is very slow at so narrow a gradient."""
-    return _in_float32(x, _read(router))
+    return _in_float32(x, stored.read(router))
 
 
 @jax.custom_jvp
@@ -337,14 +240,14 @@ _in_float32.defjvps(
 
 def embed_tokens(table: nnx.Param, tokens: jax.Array, mode: Mode) -> jax.Array:
     """int32[B, T] -> [B, T, D], from a table whose vocabulary devices may share out."""
-    rows = _read(table)
+    rows = stored.read(table)
     ids = tokens - mode.first_index("vocab", len(rows))
     look_up = ordered_rows if mode.deterministic else table_rows
     return mode.sum_over("vocab", look_up(rows, ids))
 
 
 def embed_positions(table: nnx.Param, positions: jax.Array) -> jax.Array:
-    return _read(table)[positions]
+    return stored.read(table)[positions]
 
 
 def logits(features: jax.Array, head: nnx.Param, mode: Mode) -> jax.Array:
@@ -353,7 +256,7 @@ def logits(features: jax.Array, head: nnx.Param, mode: Mode) -> jax.Array:
         # For a single row, XLA would first convert the whole head to float32.
         rows = jax.lax.optimization_barrier(jnp.pad(features, ((0, 7), (0, 0))))
         return logits(rows, head, mode)[:1]
-    matrix = _read(head).astype(features.dtype)
+    matrix = stored.read(head).astype(features.dtype)
     own = jnp.einsum("...d,vd->...v", features, matrix, preferred_element_type=jnp.float32)
     mesh_axis = mode.split_axes.get("vocab")
     return jax.lax.all_gather(own, mesh_axis, axis=own.ndim - 1, tiled=True) if mesh_axis else own
@@ -366,7 +269,7 @@ def cross_entropy(
     mesh_axis = mode.split_axes.get("vocab")
     in_float8 = mode.eight_bits and eight_bit.takes_float8()
     op = float8.cross_entropy if in_float8 else kernels.cross_entropy
-    return op(features, _read(head), *arguments, vocab_axis=mesh_axis, **options)
+    return op(features, stored.read(head), *arguments, vocab_axis=mesh_axis, **options)
 
 
 def token_losses(
@@ -374,7 +277,9 @@ def token_losses(
 ) -> jax.Array:
     """The kernel of this name."""
     mesh_axis = mode.split_axes.get("vocab")
-    return kernels.token_losses(features, _read(head), targets, vocab_axis=mesh_axis, **options)
+    return kernels.token_losses(
+        features, stored.read(head), targets, vocab_axis=mesh_axis, **options
+    )
 
 
 class NeuronProducts:
@@ -384,7 +289,7 @@ class NeuronProducts:
     """
 
     def __init__(self, matrices: Sequence[nnx.Param], neurons: int) -> None:
-        encoder, encoder_v, decoder = map(_read, matrices)
+        encoder, encoder_v, decoder = map(stored.read, matrices)
         # Sliced once: the two kernels share work only if they are given the same array.
         self._encoder = encoder[..., :neurons]
         self._encoder_v, self._decoder = encoder_v[..., :neurons], decoder[:, :neurons]
@@ -413,6 +318,6 @@ def low_bit_products(
 ) -> list[low_bit.Projection]:
     """The matrices of `NeuronProducts`, each as a product of its own, rounded as `config` says."""
     return [
-        low_bit.Projection(config, target, _read(matrix), neurons, mode)
+        low_bit.Projection(config, target, stored.read(matrix), neurons, mode)
         for target, matrix in zip(low_bit.WEIGHT_NAMES, matrices, strict=True)
     ]

@@ -17,8 +17,8 @@ from ultrajax.config.lora import LoraConfig
 from ultrajax.models import quantised
 from ultrajax.models.frozen import freeze, matching
 from ultrajax.models.initializers import constant, uniform
-from ultrajax.models.linear import EncodedMatrix
 from ultrajax.models.quantised import Quantised
+from ultrajax.models.stored import EncodedMatrix
 from ultrajax.models.weights import Params, Weight
 from ultrajax_kernels.low_rank import Factors
 from ultrajax_kernels.low_rank.xla import added

@@ -22,6 +22,8 @@ class Mixer(nnx.Module):
     """Of the norm before it, and of itself, in the names of a layer's weights."""
     splits_length = False
     """Whether it can work on a device's span of a row (see `split_rows`). It is not inherited."""
+    merges_products = True
+    """Whether XLA may make one product of those that share an input, and split its result."""
 
     @abc.abstractmethod
     def __call__(self, x: jax.Array, state: Any, ctx: Context) -> tuple[jax.Array, Any]:

@@ -17,7 +17,7 @@ import numpy as np
 
 from ultrajax.errors import InputError
 from ultrajax.models.initializers import constant
-from ultrajax.models.linear import EncodedMatrix
+from ultrajax.models.stored import EncodedMatrix
 from ultrajax.models.weights import Weight
 
 BLOCK = 64  # or its greatest common divisor with the model's width

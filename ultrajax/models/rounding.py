@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ultrajax_kernels.dropout import fold
+from ultrajax_kernels.rounding import round_by_draws
 
 
 def stochastic_round(x: jax.Array, key: jax.Array) -> jax.Array:
@@ -16,9 +17,7 @@ def stochastic_round(x: jax.Array, key: jax.Array) -> jax.Array:
     The draw is a hash of `key` (uint32) and the element's index: no mesh or batch split alters it.
     """
     indices = (jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis) for axis in range(x.ndim))
-    bits = jax.lax.bitcast_convert_type(x, jnp.uint32) + (fold(key, *indices) >> 16)
-    rounded = jax.lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
-    return jnp.where(jnp.isnan(x), jnp.nan, rounded)  # A NaN's payload could carry into the sign.
+    return round_by_draws(x, fold(key, *indices))
 
 
 def stochastic_add(total: jax.Array, term: jax.Array, key: jax.Array) -> jax.Array:

@@ -15,10 +15,10 @@ from flax import nnx
 from ultrajax.models.base import Activations, Layer
 from ultrajax.models.context import ACTIVATION_SQUARES, Aux, Context, add_aux
 from ultrajax.models.layer_loop import has_running_sums, layer_loop
-from ultrajax.models.linear import layer_in_stack, with_projections_in
 from ultrajax.models.recompute import POLICIES
 from ultrajax.models.shards import gathered, has_shards
 from ultrajax.models.spec import LayerSpec
+from ultrajax.models.stored import layer_in_stack, with_projections_in
 from ultrajax.models.weights import stacked
 from ultrajax_kernels.backends import current_target, recordable
 

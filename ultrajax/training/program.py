@@ -18,7 +18,6 @@ from ultrajax.errors import InputError
 from ultrajax.models import eight_bit
 from ultrajax.models.blueprint import Blueprint
 from ultrajax.models.context import Mode
-from ultrajax.models.mamba.mixer import MambaMixer
 from ultrajax.models.weights import Params
 from ultrajax.optim import schedules
 from ultrajax.optim.custom import OptimizerFactory
@@ -213,7 +212,7 @@ class Program:
             training, has_master = self.config.training, self.config.optimizer.master_weights
             settings = training.deterministic, has_master and training.recompute in ("none", "full")
             ahead = self.blueprint.layer_size * 4 if self._mode(phase.dtype).prefetches else 0
-            merges = not any(isinstance(mixer, MambaMixer) for mixer in self.blueprint.mixers)
+            merges = all(mixer.merges_products for mixer in self.blueprint.mixers)
             jitted = runtime.jit(
                 step, phase.dtype, *settings, ahead, merges, donate_argnums=0, out_shardings=outputs
             )

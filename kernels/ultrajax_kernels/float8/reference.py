@@ -12,9 +12,9 @@ from ultrajax_kernels.cross_entropy import call as cross_entropy
 from ultrajax_kernels.cross_entropy.xla import by_groups
 from ultrajax_kernels.float8.call import Call
 from ultrajax_kernels.float8.formats import E5M2, Scaled, bfloat16_values, narrowed, stored
+from ultrajax_kernels.low_rank.call import TURN
 from ultrajax_kernels.low_rank.xla import joined
 
-PIECE = 64  # the gate's and the up projection's columns alternate in runs of so many
 MASKED = -1e30  # a logit with no probability; finite, so that it can be a group's shift
 Arrays = tuple[jax.Array, ...]
 
@@ -112,5 +112,5 @@ def interleaved(gate: jax.Array, up: jax.Array) -> jax.Array:
 
 def halves(both: jax.Array) -> Arrays:
     """The inverse of `interleaved`."""
-    pieces = both.reshape(*both.shape[:-1], -1, 2, PIECE)
+    pieces = both.reshape(*both.shape[:-1], -1, 2, TURN)
     return tuple(pieces[..., index, :].reshape(*both.shape[:-1], -1) for index in range(2))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.lax import bitcast_convert_type as bitcast
 
 from ultrajax_kernels.low_rank.call import TURN, Merge, Products
+from ultrajax_kernels.rounding import round_by_draws
 
 
 def unsupported(call: Merge | Products) -> str | None:
@@ -57,7 +58,5 @@ def dithered_sum(base: jax.Array, change: jax.Array) -> jax.Array:
     stochastically, which keeps the mean. The random bits are a hash of the base's own, which are
     alike in every step and on any mesh. A change of zero leaves the base.
     """
-    noise = (bitcast(base, jnp.uint32) * 40503) >> 16  # 2^16 over the golden ratio
-    rounded = (bitcast(base + change, jnp.uint32) + noise) >> 16 << 16
-    # A GPU's NaN has all bits set, and would carry over into a zero.
-    return jnp.where(change == change, bitcast(rounded, jnp.float32), change).astype(jnp.bfloat16)
+    draws = bitcast(base, jnp.uint32) * 40503  # 2^16 over the golden ratio
+    return round_by_draws(base + change, draws)

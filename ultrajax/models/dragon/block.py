@@ -16,7 +16,8 @@ from ultrajax.models.dragon.branch import Branch
 from ultrajax.models.dragon.initialization import Initialization
 from ultrajax.models.dragon.memory import build_memory
 from ultrajax.models.dragon.norm import SharedNorm
-from ultrajax.models.linear import NeuronProducts, local_shape
+from ultrajax.models.linear import NeuronProducts
+from ultrajax.models.stored import local_shape
 from ultrajax.models.weights import weight
 from ultrajax_kernels.dragon import shared_drive
 

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 
 from ultrajax.models.context import Context
 from ultrajax.models.initializers import INIT_STD, truncated_normal
-from ultrajax.models.linear import Linear, local_shape, project, project_jointly, rotary_attention
+from ultrajax.models.linear import Linear, project, project_jointly, rotary_attention
 from ultrajax.models.mixer import Mixer
 from ultrajax.models.norm import Norm, ShardedNorm
 from ultrajax.models.spec import AttentionSpec
 from ultrajax.models.split_rows import is_split
+from ultrajax.models.stored import local_shape
 from ultrajax.models.transformer import rotary
 from ultrajax.models.transformer.kv_cache import KVCache
 from ultrajax.models.transformer.split_attention import split_attention
