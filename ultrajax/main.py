@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ultrajax import buckets, commands
 from ultrajax.errors import UltrajaxError
-from ultrajax.loggers import LOGGERS, in_background_run
+from ultrajax.loggers import LOGGERS, TerminalFormatter, in_background_run
 from ultrajax.urls import redact
 
 
@@ -27,14 +27,14 @@ def _silence(descriptor: int) -> None:
 
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            _say(f"warning: {self.format(record)}")
-        elif getattr(record, "on_terminal", not in_background_run()):
+        is_warning = record.levelno >= logging.WARNING
+        if is_warning or getattr(record, "on_terminal", not in_background_run()):
             _say(self.format(record))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     handler = _StandardError()
+    handler.setFormatter(TerminalFormatter())
     for logger in LOGGERS:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from ultrajax.config import Config
 from ultrajax.errors import Diverged, InputError, Interrupted, UltrajaxError
+from ultrajax.loggers import naming_run
 from ultrajax.training.overlap import Overlap
 from ultrajax.training.program_cache import ProgramCache, compiled_keys
 from ultrajax.training.trainer import train
@@ -41,7 +42,9 @@ def train_in_process(configs: Mapping[str, Config], record: Record, overlaps: bo
     def job(name: str) -> None:
         shown = {"on_terminal": True}
         logger.info("Run %d of %d: %s", next(numbers), len(configs), name, extra=shown)
-        record(name, outcome_of(configs[name], cache, overlap if overlaps else None))
+        with naming_run(name):
+            outcome = outcome_of(configs[name], cache, overlap if overlaps else None)
+        record(name, outcome)
 
     for group in compiling_groups(configs):
         overlap = Overlap([functools.partial(job, name) for name in group])

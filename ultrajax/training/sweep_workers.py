@@ -16,6 +16,7 @@ import jax
 
 from ultrajax.config import Config
 from ultrajax.errors import InputError, Interrupted
+from ultrajax.loggers import LOGGERS, TerminalFormatter, naming_run
 from ultrajax.training.program_cache import ProgramCache
 from ultrajax.training.signals import StopRequest
 from ultrajax.training.sweep import Outcome, Record, compiling_groups, outcome_of
@@ -43,7 +44,7 @@ def train_side_by_side(
                 while waiting and idle:
                     worker, name = idle.pop(), waiting.pop()
                     logger.info("Run %d of %d: %s", len(configs) - len(waiting), len(configs), name)
-                    busy[worker.start(configs[name])] = worker, name
+                    busy[worker.start(name, configs[name])] = worker, name
                 for connection in wait(list(busy), _POLL_SECONDS):
                     worker, name = busy.pop(connection)
                     idle.append(worker)
@@ -85,13 +86,13 @@ class _Worker:
         self._arguments = devices, setup
         self._process: Any = None
 
-    def start(self, config: Config) -> Connection:
+    def start(self, name: str, config: Config) -> Connection:
         if self._process is None or not self._process.is_alive():
             self._connection, theirs = _SPAWN.Pipe()
             self._process = _SPAWN.Process(target=_serve, args=(theirs, *self._arguments))
             self._process.start()
             theirs.close()
-        self._connection.send(config)
+        self._connection.send((name, config))
         return self._connection
 
     def outcome(self) -> Outcome:
@@ -122,15 +123,19 @@ def _serve(connection: Connection, devices: str | None, setup: Callable[[], obje
         os.environ[_VISIBLE] = devices
     # Progress bars would overwrite each other. Each run has its training.log.
     os.environ["TTY_COMPATIBLE"] = "0"
-    package, warnings = logging.getLogger("ultrajax"), logging.StreamHandler(sys.stderr)
+    warnings = logging.StreamHandler(sys.stderr)
     warnings.setLevel(logging.WARNING)
-    package.addHandler(warnings)
-    package.propagate = False
+    warnings.setFormatter(TerminalFormatter())
+    for package in LOGGERS:
+        package.addHandler(warnings)
+        package.propagate = False
     setup()
     cache = ProgramCache()
     with contextlib.suppress(EOFError, ConnectionError, Interrupted):
         while True:
-            connection.send(outcome_of(connection.recv(), cache))
+            name, config = connection.recv()
+            with naming_run(name):
+                connection.send(outcome_of(config, cache))
 
 
 def _end_with_parent() -> None:
