@@ -8,5 +8,11 @@ CASES = [
         Peer("our AdamW step", case="llama124m"),
         preset="llama124m",
         overrides={"optimizer.name": "muon_hybrid_exp", "optimizer.muon.enabled": True},
-    )
+    ),
+    step_case(
+        "recipe124m_step",
+        Peer("our llama124m step", case="llama124m"),
+        preset="recipe124m",
+        checked_with={"model.n_layer": 2},
+    ),
 ]

@@ -166,3 +166,11 @@ def test_runs_side_by_side_survive_a_stop_and_a_kill(jobs):
         own = {RATE: rate, "logging.output_dir": f"alone-{rate}"}
         alone = train(tiny_config(keys | own, model=SMALL))
         assert_same_run(run, alone.run_dir)
+
+
+@pytest.mark.parametrize("jobs", [[], pytest.param(["--jobs=2"], marks=pytest.mark.slow)])
+def test_a_warning_names_its_run(jobs, capfd):
+    skipping = [f"--vary={RATE}=[1e30,0.02]", "--config.training.max_skipped_steps=100"]
+    main([*SWEEP, *skipping, *jobs])
+    warnings = [line for line in capfd.readouterr().err.splitlines() if "non-finite" in line]
+    assert warnings and all(line.startswith(f"warning: {RATE}=1e+30: ") for line in warnings)
