@@ -64,7 +64,7 @@ def program(model, keys, documents=True):
 
 
 @functools.cache
-def on_one_device(model, documents):
+def on_one_device(model, documents=True):
     return gradients(program(model, layout(), documents), BATCH)
 
 

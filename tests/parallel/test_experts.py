@@ -75,7 +75,7 @@ def test_no_visit_is_lost_even_if_one_device_gets_them_all(busy):
     assert_same(split, whole, x, choices, weights, *matrices, tolerance=1e-5)
 
 
-def program(keys, family="transformer"):
+def program(family, keys):
     replicas = keys["parallel.data.size"] * keys["parallel.expert.size"]
     sizes = {"training.block_size": LENGTH, "training.batch_size": ROWS // replicas}
     keys = SCAN | keys | sizes | {"training.isolate_documents": True}
@@ -84,20 +84,20 @@ def program(keys, family="transformer"):
 
 @functools.cache
 def on_one_device(family):
-    return gradients(program(layout(), family), BATCH)
+    return gradients(program(family, layout()), BATCH)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pair", PAIRS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_gradient_with_each_other_axis(family, pair):
-    actual = gradients(program(PAIRS[pair], family), BATCH)
+    actual = gradients(program(family, PAIRS[pair]), BATCH)
     assert_same_leaves(actual, on_one_device(family), ROUNDING)
 
 
 def test_a_device_holds_its_own_experts_and_under_fsdp_a_shard_of_those():
     up = "blocks.experts.feed_forward.up"
-    shapes = program(layout(2, expert=2, fsdp=True)).state_shapes()
+    shapes = program("transformer", layout(2, expert=2, fsdp=True)).state_shapes()
     for leaf in (shapes.params[up], shapes.optimizer["adam"].nu[up]):
         assert leaf.sharding.shard_shape(leaf.shape) == (2, 8 // 2, 16 // 2, 24)
 

@@ -178,6 +178,7 @@ def test_a_mesh_follows_the_links_between_chips_and_slices():
         ("llama8b", "v5e-256", "attention"),
         ("mamba2_1b", "h100:8", "ssd"),
         ("moe30b", "h100:16", "experts"),
+        ("moe30b", "v5p-64", "attention"),
     ],
 )
 def test_the_presets_fit(preset, topology, op):

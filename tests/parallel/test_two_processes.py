@@ -1,4 +1,4 @@
-"""Rows that two processes share give one device's gradients. This file is also each process."""
+"""Rows or experts split over two processes give one device's gradients. Each process runs this."""
 
 import socket
 import subprocess
@@ -10,16 +10,29 @@ import numpy as np
 import pytest
 from jax.experimental.multihost_utils import process_allgather
 
+from tests.parallel import test_context, test_experts
 from tests.parallel.cases import ROUNDING, assert_same_leaves, layout, shaken_state
-from tests.parallel.test_context import BATCH, FAMILIES, on_one_device, program
+from tests.parallel.test_context import BATCH
 
+AXES = {"context": test_context, "expert": test_experts}
 # Each process has two devices.
 PAIRS = {
-    "alone": layout(context=4),
-    "fsdp": layout(2, context=2, fsdp=True),
-    "tensor": layout(1, 2, context=2),
-    "pipeline": layout(context=2, stages=2),
+    "context-alone": layout(context=4),
+    "context-data": layout(2, context=2),
+    "context-fsdp": layout(2, context=2, fsdp=True),
+    "context-tensor": layout(1, 2, context=2),
+    "context-pipeline": layout(context=2, stages=2),
+    "expert-alone": layout(expert=4),
+    "expert-data": layout(2, expert=2),
+    "expert-fsdp": layout(2, expert=2, fsdp=True),
+    "expert-tensor": layout(1, 2, expert=2),
+    "expert-pipeline": layout(expert=2, stages=2),
+    "expert-context": layout(expert=2, context=2),
 }
+
+
+def cases_of(pair):
+    return AXES[pair.partition("-")[0]]
 
 
 @pytest.mark.slow
@@ -34,9 +47,9 @@ def test_each_family(pair, tmp_path):
     finally:
         for worker in workers:
             worker.kill()
-    for model in FAMILIES:
+    for model in cases_of(pair).FAMILIES:
         with np.load(tmp_path / f"{model}.npz") as actual:
-            assert_same_leaves(dict(actual), on_one_device(model, True), ROUNDING)
+            assert_same_leaves(dict(actual), cases_of(pair).on_one_device(model), ROUNDING)
 
 
 def work(address, pair, folder, rank):
@@ -49,8 +62,8 @@ def work(address, pair, folder, rank):
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
     )
-    for model in FAMILIES:
-        split = program(model, PAIRS[pair])
+    for model in cases_of(pair).FAMILIES:
+        split = cases_of(pair).program(model, PAIRS[pair])
         rows = BATCH._make(array[split.local_rows] for array in BATCH)
         loss, grads = split.gradients(shaken_state(split), split.place(rows))
         leaves = process_allgather(grads | {"loss": loss}, tiled=True)
