@@ -93,6 +93,11 @@ CASES = [
     # Four of Phi-3-mini's layers, and six of Gemma 2B's.
     against_torch("heads96", batch=(4, 4096), **sized(4, 3072, 32, 32, 8192, 32_064)),
     against_torch("heads256", batch=(4, 4096), **sized(6, 2048, 8, 1, 16_384, 32_000)),
+    # Widths that are no power of two: SmolLM2-360M, and layers of GPT-2 XL, Qwen2.5-1.5B, Llama 3B.
+    against_torch("smol360", batch=(8, 2048), **sized(32, 960, 15, 5, 2560, 49_152)),
+    against_torch("gpt2_xl", batch=(16, 1024), **sized(12, 1600, 25, 25, 6400, 50_257), **GPT2),
+    against_torch("qwen15", batch=(4, 4096), **sized(8, 1536, 12, 2, 8960, 151_936)),
+    against_torch("llama3b", batch=(4, 4096), **sized(6, 3072, 24, 8, 8192, 128_256)),
     step_case(
         "llama124m_packed_sm80",
         Peer("our step on unpacked rows", case="llama124m_sm80"),
