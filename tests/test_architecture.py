@@ -20,7 +20,7 @@ def test_no_imports_go_in_a_circle():
         (r"primitive\.name", []),
         (r"jax\.shard_map\(", ["ultrajax.parallel.sharding"]),
         (r"\.get_value\(|\.head\(\)", ["ultrajax.models.base", "ultrajax.models.stored"]),
-        (r"stored\.(read|operand|summed)\(", ["ultrajax.models.linear"]),
+        (r"stored(\.| import .*)(read|operand|summed)\b", ["ultrajax.models.linear"]),
     ],
 )
 def test_what_has_one_place_or_none(pattern, allowed):

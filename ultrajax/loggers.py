@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -29,7 +31,30 @@ def naming_run(name: str) -> Iterator[None]:
         _run_prefix.reset(before)
 
 
-class TerminalFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        lead = f"warning: {_run_prefix.get()}" if record.levelno >= logging.WARNING else ""
-        return redact(lead + super().format(record))
+def say(line: str) -> None:
+    """Looks `sys.stderr` up for every line, as the progress bar swaps it to print above itself."""
+    try:
+        print(redact(line), file=sys.stderr, flush=True)
+    except OSError:  # A pipe or terminal that has closed must not keep a run from saving.
+        silence(2)
+
+
+def silence(descriptor: int) -> None:
+    """Python flushes once more on exit, which must not fail again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            say(f"warning: {_run_prefix.get()}{self.format(record)}")
+        elif getattr(record, "on_terminal", not in_background_run()):
+            say(self.format(record))
+
+
+def log_to_terminal(level: int = logging.NOTSET) -> logging.Handler:
+    handler = _StandardError(level)
+    for logger in LOGGERS:
+        logger.addHandler(handler)
+        logger.propagate = False  # Orbax gives the root logger a handler, which would repeat us
+    return handler

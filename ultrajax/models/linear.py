@@ -154,10 +154,7 @@ def swiglu(
     if in_eight_bits:
         y = float8.swiglu(x, *matrices, backend=backend)
     else:
-        factors = (
-            stored.factors(gate.kernel, up.kernel),
-            stored.factors(down.kernel),
-        )
+        factors = stored.factors(gate.kernel, up.kernel), stored.factors(down.kernel)
         y = kernels.swiglu(x, *matrices, factors=factors, backend=backend)
     return _all_reduce(down.input_axis, y, mode)
 

@@ -42,19 +42,20 @@ def train_in_process(configs: Mapping[str, Config], record: Record, overlaps: bo
     def job(name: str) -> None:
         shown = {"on_terminal": True}
         logger.info("Run %d of %d: %s", next(numbers), len(configs), name, extra=shown)
-        with naming_run(name):
-            outcome = outcome_of(configs[name], cache, overlap if overlaps else None)
-        record(name, outcome)
+        record(name, outcome_of(name, configs[name], cache, overlap if overlaps else None))
 
     for group in compiling_groups(configs):
         overlap = Overlap([functools.partial(job, name) for name in group])
         overlap.run_all()
 
 
-def outcome_of(config: Config, cache: ProgramCache, overlap: Overlap | None = None) -> Outcome:
+def outcome_of(
+    name: str, config: Config, cache: ProgramCache, overlap: Overlap | None = None
+) -> Outcome:
     gc.collect()  # The last run's arrays may still hang on reference cycles.
     try:
-        loss = train(config, program_cache=cache, overlap=overlap).val_loss
+        with naming_run(name):
+            loss = train(config, program_cache=cache, overlap=overlap).val_loss
     except Interrupted:
         raise
     except Diverged as error:
@@ -65,7 +66,7 @@ def outcome_of(config: Config, cache: ProgramCache, overlap: Overlap | None = No
         )
         return Outcome(status, error=redact(str(error)))
     except Exception as error:
-        logger.exception("The run ended with an unexpected error.")
+        logger.exception("%s: The run ended with an unexpected error.", name)
         return Outcome("failed", error=redact(f"{type(error).__name__}: {error}"))
     if loss is not None and not math.isfinite(loss):
         return Outcome("diverged", error="The validation loss is not finite.")

@@ -5,7 +5,6 @@ import logging
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -16,7 +15,7 @@ import jax
 
 from ultrajax.config import Config
 from ultrajax.errors import InputError, Interrupted
-from ultrajax.loggers import LOGGERS, TerminalFormatter, naming_run
+from ultrajax.loggers import log_to_terminal
 from ultrajax.training.program_cache import ProgramCache
 from ultrajax.training.signals import StopRequest
 from ultrajax.training.sweep import Outcome, Record, compiling_groups, outcome_of
@@ -123,19 +122,13 @@ def _serve(connection: Connection, devices: str | None, setup: Callable[[], obje
         os.environ[_VISIBLE] = devices
     # Progress bars would overwrite each other. Each run has its training.log.
     os.environ["TTY_COMPATIBLE"] = "0"
-    warnings = logging.StreamHandler(sys.stderr)
-    warnings.setLevel(logging.WARNING)
-    warnings.setFormatter(TerminalFormatter())
-    for package in LOGGERS:
-        package.addHandler(warnings)
-        package.propagate = False
+    log_to_terminal(logging.WARNING)
     setup()
     cache = ProgramCache()
     with contextlib.suppress(EOFError, ConnectionError, Interrupted):
         while True:
             name, config = connection.recv()
-            with naming_run(name):
-                connection.send(outcome_of(config, cache))
+            connection.send(outcome_of(name, config, cache))
 
 
 def _end_with_parent() -> None:

@@ -26,13 +26,14 @@ class MambaMixer(Mixer):
     """Its state is float32, and has a fixed size."""
 
     scan_op: ClassVar[str]
-    merges_products = False  # a kernel reads each result, which would have to be copied out
+    merges_products = False  # or XLA would join `value` and `gate` again
 
     def __init__(self, width: int, spec: MambaSpec) -> None:
         self.config, self.backend = spec.config, spec.backend
         self.axis = axis = spec.axis
         self.width = width
         self.channels = spec.config.inner_size(width)
+        # Two matmuls: with one, each half of its output would be copied before a kernel read it.
         self.value = self.from_input(self.channels, axis)
         self.gate = self.from_input(self.channels, axis)
         self.output = Linear(
