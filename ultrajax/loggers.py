@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 
 from ultrajax.urls import redact
@@ -13,7 +14,7 @@ from ultrajax.urls import redact
 LOGGERS = tuple(map(logging.getLogger, ("ultrajax", "ultrajax_kernels")))
 BACKGROUND_RUN = "background-run"  # begins the name of a thread that trains beside the main one
 
-_run_prefix = ContextVar("run_prefix", default="")
+_run_name: ContextVar[str | None] = ContextVar("run_name", default=None)
 
 
 def in_background_run() -> bool:
@@ -23,12 +24,21 @@ def in_background_run() -> bool:
 
 @contextlib.contextmanager
 def naming_run(name: str) -> Iterator[None]:
-    """This thread's warnings name the run, for a terminal that several runs share."""
-    before = _run_prefix.set(f"{name}: ")
+    """This thread's messages are that run's, in a process that trains several."""
+    before = _run_name.set(name)
     try:
         yield
     finally:
-        _run_prefix.reset(before)
+        _run_name.reset(before)
+
+
+def run_name() -> str | None:
+    return _run_name.get()
+
+
+def run_threads(count: int | None, prefix: str) -> ThreadPoolExecutor:
+    """A pool whose messages belong to the same run as this thread's."""
+    return ThreadPoolExecutor(count, prefix, initializer=_run_name.set, initargs=(run_name(),))
 
 
 def say(line: str) -> None:
@@ -47,7 +57,8 @@ def silence(descriptor: int) -> None:
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            say(f"warning: {_run_prefix.get()}{self.format(record)}")
+            run = f"{name}: " if (name := run_name()) else ""
+            say(f"warning: {run}{self.format(record)}")
         elif getattr(record, "on_terminal", not in_background_run()):
             say(self.format(record))
 

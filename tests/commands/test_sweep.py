@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -19,7 +20,10 @@ from tests.support import (
 )
 from ultrajax import InputError, train
 from ultrajax.config.grid import combinations
+from ultrajax.data.prefetch import Prefetcher
+from ultrajax.loggers import naming_run, run_name, run_threads
 from ultrajax.main import main
+from ultrajax.runs import retention
 from ultrajax.training import overlap
 from ultrajax.training.program_cache import compiled_keys
 from ultrajax.training.sweep_workers import device_shares
@@ -174,3 +178,32 @@ def test_a_warning_names_its_run(jobs, capfd):
     main([*SWEEP, *skipping, *jobs])
     warnings = [line for line in capfd.readouterr().err.splitlines() if "non-finite" in line]
     assert warnings and all(line.startswith(f"warning: {RATE}=1e+30: ") for line in warnings)
+
+
+def test_a_warning_from_a_helper_thread_belongs_to_its_run_alone(capsys, monkeypatch):
+    def delete(path):
+        raise OSError(f"{path} is stuck")
+
+    monkeypatch.setattr(retention, "_delete", delete)
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    saving = [
+        "--config.training.checkpoint_interval_iters=1",
+        "--config.training.keep_checkpoints=1",
+    ]
+    assert main([*SWEEP, "--vary=training.seed=[1,2]", *saving]) == 0
+    shown = capsys.readouterr().err
+    for name in ("training.seed=1", "training.seed=2"):
+        log = Path("grid", name, "training.log").read_text()
+        own = [line for line in log.splitlines() if "is stuck" in line]
+        assert own and all(name in line for line in own)
+        assert shown.count(f"warning: {name}: Cannot remove") == len(own)
+
+
+def test_a_data_thread_knows_its_run():
+    def names(stopped):
+        with run_threads(1, "helper") as pool:
+            yield pool.submit(run_name).result()
+
+    with naming_run("first"), contextlib.closing(Prefetcher(names, 1)) as ahead:
+        assert ahead.take() == "first"
+    assert run_name() is None

@@ -5,7 +5,7 @@ import dataclasses
 import operator
 import os
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from ultrajax.data.documents import Piece, Source
 from ultrajax.data.shards import Tokens
 from ultrajax.data.tokenizers.base import Tokenizer, UnencodableText
 from ultrajax.errors import InputError
+from ultrajax.loggers import run_threads
 
 _GROUP_CHARACTERS = 1 << 18
 _GROUP_PIECES = 1 << 11
@@ -67,7 +68,7 @@ class Encoder:
     def encode(self, pieces: Iterable[Piece]) -> Generator[Encoded, None, None]:
         threads = self.threads
         pending: collections.deque[Future[Encoded]] = collections.deque()
-        pool = ThreadPoolExecutor(threads, "ultrajax-tokenizer")
+        pool = run_threads(threads, "ultrajax-tokenizer")
         try:
             for group in _groups(pieces):
                 pending.append(pool.submit(self._encode_group, group))

@@ -5,7 +5,6 @@ import itertools
 import logging
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ultrajax.config.inherited import RUN_FILES
@@ -13,6 +12,7 @@ from ultrajax.data.data_file import FORMATS, DataFile, format_of, local_file
 from ultrajax.data.named_splits import Splits, by_split
 from ultrajax.data.url_file import url_file
 from ultrajax.errors import InputError
+from ultrajax.loggers import run_threads
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def find_files(
         return local_file(place, config_key, cache)
 
     splits: Splits[DataFile] = Splits([], [], [])
-    with ThreadPoolExecutor() as pool:  # each file is hashed whole, the first time
+    with run_threads(None, "ultrajax-files") as pool:  # each file is hashed whole, the first time
         files = pool.map(identified, [place for place, _ in found.values()])
         for file, (_, split) in zip(files, found.values(), strict=True):
             getattr(splits, split).append(file)

@@ -1,6 +1,7 @@
 """Running a generator on a thread of its own, ahead of its consumer."""
 
 import contextlib
+import contextvars
 import queue
 import sys
 import threading
@@ -26,8 +27,9 @@ class Prefetcher(Generic[Item]):
         self._stopped = threading.Event()
         self._room = threading.Semaphore(ahead)
         self._items: queue.SimpleQueue[Item | Exception] = queue.SimpleQueue()
+        context = contextvars.copy_context()  # tells which run its warnings belong to
         self._thread = threading.Thread(
-            target=self._run, args=(produce,), name="ultrajax-prefetch", daemon=True
+            target=context.run, args=(self._run, produce), name="ultrajax-prefetch", daemon=True
         )
         self._thread.start()
 

@@ -6,7 +6,6 @@ Shards may differ in length, and a document may run on into the next one.
 import collections
 import functools
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
@@ -19,6 +18,7 @@ from ultrajax.data.shard_reader import ShardReader
 from ultrajax.data.shards import Shard, Tokens
 from ultrajax.data.store_part import StorePart, TokenCache, Writer
 from ultrajax.errors import failure
+from ultrajax.loggers import run_threads
 
 _MAPPED_SHARDS = 64  # each mapping holds a file descriptor
 _PARALLEL_REQUESTS = 64
@@ -108,7 +108,7 @@ class TokenStore(TokenSequence):
             else:
                 remote += [(begin, reader, block) for block in np.unique(blocks).tolist()]
         if remote:
-            with ThreadPoolExecutor(_PARALLEL_REQUESTS, "ultrajax-blocks") as pool:
+            with run_threads(_PARALLEL_REQUESTS, "ultrajax-blocks") as pool:
                 yield from pool.map(_fetched, *zip(*remote, strict=True))
 
 

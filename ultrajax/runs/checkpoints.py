@@ -12,13 +12,14 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from etils import epath
 
 from ultrajax import buckets
 from ultrajax.errors import InputError, UltrajaxError
+from ultrajax.loggers import run_threads
 from ultrajax.parallel.process_group import SINGLE_PROCESS, PeerFailed, ProcessGroup
 from ultrajax.runs import layout, retention
 from ultrajax.runs.arrays import plainly_named, readable, require_openable, save_arguments
@@ -60,7 +61,7 @@ class Checkpoints:
         self._process_group = process_group
         self._confirm_lock = confirm_lock
         self._before_publishing = before_publishing
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._thread = run_threads(1, "checkpoint")
         self._pending: Future[None] | None = None
         self._checkpointer: Any = None
         self._links = contextlib.ExitStack()  # What the pending save's folder is reached through.

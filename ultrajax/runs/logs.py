@@ -14,7 +14,7 @@ from etils import epath
 
 from ultrajax import buckets
 from ultrajax.files import sync, write_atomically
-from ultrajax.loggers import LOGGERS, in_background_run
+from ultrajax.loggers import LOGGERS, in_background_run, run_name
 from ultrajax.runs import layout
 from ultrajax.runs.files import reporting_write_errors
 from ultrajax.urls import redact
@@ -108,11 +108,14 @@ def keeping_early_messages() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _attached(handler: logging.Handler) -> Iterator[None]:
-    """It gets the messages of this thread, and of those that train no other run."""
-    own, main = threading.get_ident(), threading.main_thread().ident
-    handler.addFilter(
-        lambda record: record.thread == own or not (record.thread == main or in_background_run())
-    )
+    """It gets the messages of this thread, and of those that work for no other run."""
+    own, main, name = threading.get_ident(), threading.main_thread().ident, run_name()
+
+    def is_own(record: logging.LogRecord) -> bool:
+        trains = record.thread == main or in_background_run()
+        return record.thread == own or (not trains and run_name() in (name, None))
+
+    handler.addFilter(is_own)
     for logger in LOGGERS:
         logger.addHandler(handler)
     try:

@@ -4,11 +4,12 @@ import contextlib
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
+
+from ultrajax.loggers import run_threads
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def pinning_for_saves(shapes: Any, devices: Sequence[Any]) -> Iterator[None]:
     on_devices = [a for a in arrays if getattr(a.sharding, "memory_kind", None) != "pinned_host"]
     share = sum(array.size * array.dtype.itemsize for array in on_devices) / len(devices)
     gpus = [d for d in devices if d.platform == "gpu" and d.process_index == jax.process_index()]
-    with ThreadPoolExecutor(1, thread_name_prefix="pinning") as thread:
+    with run_threads(1, "pinning") as thread:
         pinned = thread.submit(_pin, math.ceil(share / _MIB), gpus)
         yield
     pinned.result()

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from etils import epath
@@ -19,6 +18,7 @@ from ultrajax.data.loader import for_records
 from ultrajax.data.stages import StagedData
 from ultrajax.errors import InputError
 from ultrajax.inference.generation import Tokenizers
+from ultrajax.loggers import run_threads
 from ultrajax.models import eight_bit
 from ultrajax.optim.custom import OptimizerFactory
 from ultrajax.optim.schedules import announce_shortened_warmup
@@ -204,7 +204,7 @@ def _run(
     current.lower_step(phase)
     # The step takes longest to compile, and leaves Python free to do the rest meanwhile.
     # No model may run before it is done: cuDNN cannot capture a graph while XLA is tuning.
-    with ThreadPoolExecutor(1) as pool:
+    with run_threads(1, "compiling") as pool:
         compiled = pool.submit(current.compile_step, phase)
         loop = _first_state(program, data, run, transfer, process_group)
         source_locks.close()
