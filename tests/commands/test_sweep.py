@@ -26,7 +26,7 @@ from ultrajax.main import main
 from ultrajax.runs import retention
 from ultrajax.training import overlap
 from ultrajax.training.program_cache import compiled_keys
-from ultrajax.training.sweep_workers import device_shares
+from ultrajax.training.sweep_workers import device_shares, train_side_by_side
 
 RATE = "optimizer.learning_rate"
 SMALL = TRANSFORMER | {"n_layer": 1, "vocab_size": 128}
@@ -197,6 +197,26 @@ def test_a_warning_from_a_helper_thread_belongs_to_its_run_alone(capsys, monkeyp
         own = [line for line in log.splitlines() if "is stuck" in line]
         assert own and all(name in line for line in own)
         assert shown.count(f"warning: {name}: Cannot remove") == len(own)
+
+
+class InterruptsWhoeverUnpicklesIt:
+    def __reduce__(self):
+        return interrupted_setup, ()
+
+
+def interrupted_setup():
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(0.1)
+    return int
+
+
+@pytest.mark.slow
+def test_ctrl_c_does_not_break_into_a_worker_that_is_starting(capfd):
+    outcomes = {}
+    configs = {"run": tiny_config({"logging.output_dir": "run"}, model=SMALL)}
+    train_side_by_side(configs, outcomes.__setitem__, 2, InterruptsWhoeverUnpicklesIt())
+    assert outcomes["run"].status == "finished"
+    assert "Traceback" not in capfd.readouterr().err
 
 
 def test_a_data_thread_knows_its_run():

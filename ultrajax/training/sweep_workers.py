@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -32,7 +32,9 @@ def train_side_by_side(
 ) -> None:
     """Each worker calls `setup` first, so that it knows the plug-ins that this process does."""
     with ProcessPoolExecutor(1, _SPAWN) as pool:  # This process must not hold any GPU's memory.
-        platform, count = pool.submit(_devices).result()
+        with _starting_deaf():
+            devices = pool.submit(_devices)
+        platform, count = devices.result()
     shares = device_shares(platform, count, jobs, os.environ.get(_VISIBLE))
     waiting = [name for group in compiling_groups(configs) for name in group][::-1]
     idle = [_Worker(share, setup) for share in shares[: len(waiting)]]
@@ -78,6 +80,16 @@ def _devices() -> tuple[str, int]:
     return jax.default_backend(), jax.local_device_count()
 
 
+@contextlib.contextmanager
+def _starting_deaf() -> Iterator[None]:
+    """A process started here has SIGINT blocked: Ctrl-C would break into its imports."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 class _Worker:
     """Its process is started when it is needed, and so again after a crash."""
 
@@ -89,7 +101,8 @@ class _Worker:
         if self._process is None or not self._process.is_alive():
             self._connection, theirs = _SPAWN.Pipe()
             self._process = _SPAWN.Process(target=_serve, args=(theirs, *self._arguments))
-            self._process.start()
+            with _starting_deaf():
+                self._process.start()
             theirs.close()
         self._connection.send((name, config))
         return self._connection
@@ -116,6 +129,9 @@ class _Worker:
 
 def _serve(connection: Connection, devices: str | None, setup: Callable[[], object]) -> None:
     os.setsid()  # Away from the terminal: the sweep passes its signals on.
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # drops one that is waiting
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    signal.signal(signal.SIGINT, handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even under nohup
     threading.Thread(target=_end_with_parent, daemon=True).start()
     if devices is not None:
