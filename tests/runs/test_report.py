@@ -124,6 +124,16 @@ def test_settings_are_ranked_by_their_mean_over_the_seeds(capsys):
     assert "optimizer.learning_rate" in Path("r.svg").read_text()
 
 
+def test_a_run_that_was_never_validated_is_finished_but_not_compared(capsys):
+    logged_run("runs/a", [{"step": 4, "loss": 1.0}], {"optimizer.learning_rate": 0.1}, last_step=4)
+    logged_run("runs/b", ending_at(2.0), {"optimizer.learning_rate": 0.2}, last_step=4)
+    assert main(["report", "--run=runs", "--x=optimizer.learning_rate", "--output=r.svg"]) == 0
+    assert [line.split() for line in capsys.readouterr().out.splitlines()[1:]] == [
+        ["2", "-", "1", "4", "true", "0.2", "runs/b"],
+        ["-", "-", "1", "4", "true", "0.1", "runs/a"],
+    ]
+
+
 def test_names_and_values_stay_text_in_a_spreadsheet():
     prompts = {"=1+1": "'=1+1", " @A1": "' @A1", "-2": "'-2", "a\r=1": '"a\\r=1"', "a,b": "a,b"}
     runs = [logged_run(f"+{n}", LINES, {"generation.prompt": p}) for n, p in enumerate(prompts)]

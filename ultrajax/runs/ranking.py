@@ -66,7 +66,8 @@ class Ranking:
 
     @property
     def finished(self) -> list[Setting]:
-        return [one for one in self.settings if one.is_finished]
+        """Those that can be compared: one that was never validated may have no such loss."""
+        return [one for one in self.settings if one.is_finished and one.losses]
 
     def rows(self) -> list[dict[str, Any]]:
         keys = self.differing_keys
@@ -116,28 +117,28 @@ def rank(runs: Sequence[str]) -> Ranking:
     ends = {run: _last_step(run) for run in runs}
     metric = "val_loss" if any(validated for _, validated in ends.values()) else "loss"
     settings: dict[str, Setting] = {}
-    for run, (line, _) in ends.items():
-        info, config, step, loss = (
-            read_info(run),
-            read_config(run),
-            line["step"],
-            line.get(metric, math.nan),
-        )
-        has_loss = loss is not None and math.isfinite(loss)
+    for run, (line, validated) in ends.items():
+        info, config, step = read_info(run), read_config(run), line["step"]
+        has_loss = _is_finite(line.get(metric))
+        is_sound = _is_finite(line.get("val_loss" if validated else "loss"))
         leaves = changed_keys({}, config.to_dict()).items()
         keys = {key: value for key, (_, value) in leaves if not key.startswith(_NOT_A_SETTING)}
-        is_finished = has_loss and step >= info.get("last_step", 0)  # which format 1 lacks
+        is_finished = is_sound and step >= info.get("last_step", 0)  # which format 1 lacks
         spending = Spending.of_run(run)
         tokens, flops = spending.tokens(step), spending.flops(step)
         new = Setting(keys, step, is_finished, info.get("parameters"), tokens, flops)
         setting = settings.setdefault(json.dumps([keys, tokens, step, is_finished, has_loss]), new)
         setting.runs.append(run)
-        setting.losses.extend([loss] if has_loss else [])
+        setting.losses.extend([line[metric]] if has_loss else [])
 
     def order(one: Setting) -> tuple[bool, float]:
         return not one.is_finished, math.inf if one.mean is None else one.mean
 
     return Ranking(metric, sorted(settings.values(), key=order))
+
+
+def _is_finite(loss: float | None) -> bool:
+    return loss is not None and math.isfinite(loss)
 
 
 def _last_step(run: str) -> tuple[dict[str, Any], bool]:
