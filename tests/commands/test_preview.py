@@ -52,6 +52,29 @@ def test_the_rows_are_the_trainers(config, capsys, dataset):
         assert np.pad(row["learned"], padding).tolist() == [False, *(weights > 0)]
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", '{"prompt": "a", "chosen": "b", "rejected": "c"}'),
+        ("a.csv", "chosen,rejected\nb,c"),
+    ],
+)
+def test_advice_on_a_conversations_fields_can_be_followed(config, capsys, name, text):
+    Path(name).write_text(text)
+    assert main(["preview", f"--config={config(CHAT | {'path': name})}"]) == 2
+    error = capsys.readouterr().err
+    assert "dataset.chat_fields" in error and '"dpo"' in error and "text_fields" not in error
+
+
+@pytest.mark.parametrize("command", ["preview", "train"])
+def test_prompts_without_any_answer_are_refused_before_training(config, capsys, command):
+    task = '--config.training.task={type="grpo",group_size=2,rewards=["exact_match"]}'
+    arguments = [f"--config={config(CHAT)}", task, "--config.training.block_size=64"]
+    assert main([command, *arguments]) == 2
+    assert "no record has the field 'answer'" in capsys.readouterr().err
+    assert main(["preview", *arguments, "--config.training.task.answer_field=completion"]) == 0
+
+
 def shown(capsys, *arguments):
     assert main(["preview", "--config=run.json", "--json", *arguments]) == 0
     return capsys.readouterr().out.splitlines()

@@ -9,7 +9,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -46,6 +46,9 @@ class PromptList:
         self._block_size, self._group_size = block_size, group_size
         self._longest = block_size - completion_tokens
         self._prompts: list[Prompt] = []
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return iter(self._prompts)
 
     def of(self, batch: Batch) -> list[Prompt]:
         """Those that a batch's rows name. Rows of padding name none."""

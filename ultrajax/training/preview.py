@@ -22,6 +22,7 @@ from ultrajax.runs.migrations import migrated
 from ultrajax.training.batch_split import layout_on, split_batch
 from ultrajax.training.length import RunLength
 from ultrajax.training.resuming import fitted_tokenizer
+from ultrajax.training.tasks.checkable import require_answers
 
 
 def training_rows(
@@ -41,6 +42,8 @@ def training_rows(
     if step:
         _require_within_run(config, first, sizes[0], step)
     if isinstance(task := config.training.task, GrpoConfig):
+        assert first.prompts is not None
+        require_answers(task, first.prompts)
         sizes = [max(1, sizes[0] // task.group_size)]
     batches = data.batches(
         done,

@@ -96,7 +96,7 @@ class Conversations:
         place, fields = f"{record.origin} {record.number}", RecordFields(record.values[0])
         chosen = next((each for each in self.field_choices if all(map(fields.holds, each))), None)
         if chosen is None:  # a field is blank, or else missing
-            find_columns(self.field_choices, record.values[0], place)
+            find_columns(self.field_choices, record.values[0], place, whole=True)
             return Piece("", record.origin, record.number)
         try:
             messages, tools = self._conversation(fields, chosen)

@@ -28,7 +28,7 @@ class Fields(NamedTuple):
 
     def columns(self, names: Collection[str], place: str) -> list[str]:
         """Those of a table's columns that must be read."""
-        found = find_columns(self.choices, names, place)
+        found = find_columns(self.choices, names, place, self.whole)
         return list(names) if self.whole else found
 
     def values(self, columns: Sequence[str], cells: Sequence[Any]) -> Sequence[Any]:
@@ -56,8 +56,13 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
 
 
-def find_columns(choices: FieldChoices, columns: Collection[str], place: str) -> list[str]:
-    """The columns of the first choice of fields that are all there, or else an error."""
+def find_columns(
+    choices: FieldChoices, columns: Collection[str], place: str, whole: bool = False
+) -> list[str]:
+    """The columns of the first choice of fields that are all there, or else an error.
+
+    Its advice depends on `whole`, as in `Fields`.
+    """
     matches = [{field: _alike(field, columns) for field in fields} for fields in choices]
     for fields, match in zip(choices, matches, strict=True):
         if all(len(alike) == 1 for alike in match.values()):
@@ -65,10 +70,17 @@ def find_columns(choices: FieldChoices, columns: Collection[str], place: str) ->
     nearest = max(matches, key=lambda match: any(match.values()))
     field, alike = next(entry for entry in nearest.items() if len(entry[1]) != 1)
     listed = ", ".join(repr(column[:40]) for column in list(columns)[:40]) or "none"
+    advice = (
+        "the right ones of a conversation in dataset.chat_fields."
+        if whole
+        else "the right one in dataset.text_fields, or in dataset.sequence_field for token ids."
+        " Conversations need dataset.chat = true, and take dataset.chat_fields."
+    )
+    if _alike("chosen", columns) and _alike("rejected", columns):
+        advice += ' Chosen and rejected replies need training.task.type = "dpo".'
     raise InputError(
         f"{place}: {'more than one' if alike else 'no'} column is named {field!r}. The columns are"
-        f" {listed}; name the right one in dataset.text_fields, or in dataset.sequence_field for"
-        " token ids. Conversations need dataset.chat = true, and take dataset.chat_fields."
+        f" {listed}; name {advice}"
     )
 
 

@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from ultrajax.config.tasks import GrpoConfig
+from ultrajax.data.prompts import PromptList
 from ultrajax.errors import InputError
 
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
@@ -30,6 +31,18 @@ def shipped_rewards(keys: GrpoConfig) -> dict[str, Callable[..., Any]]:
         "numeric": functools.partial(_compared, _same_number, keys.answer_field),
         "format": functools.partial(_formatted, re.compile(keys.format_pattern, re.DOTALL)),
     }
+
+
+def require_answers(keys: GrpoConfig, prompts: PromptList) -> None:
+    """A record without one is only left out; with none at all, nothing could be learned."""
+    needing = [name for name in keys.rewards if name in ("exact_match", "numeric")]
+    if needing and all(prompt.record.get(keys.answer_field) is None for prompt in prompts):
+        fields = ", ".join(repr(str(name)[:40]) for name in list(next(iter(prompts)).record)[:40])
+        raise InputError(
+            f"The reward {needing[0]} needs answers, and no record has the field "
+            f"{keys.answer_field!r}. The first has {fields}; name the right one in "
+            "training.task.answer_field."
+        )
 
 
 def text_of(completion: Any) -> str:

@@ -30,6 +30,7 @@ from ultrajax.training.methods import gdpo
 from ultrajax.training.methods.reference import reference_params
 from ultrajax.training.state import TrainState
 from ultrajax.training.tasks.base import Batches, Place, Step, Task, TaskBatch, Tokens
+from ultrajax.training.tasks.checkable import require_answers
 from ultrajax.training.tasks.rewards import Completion, Rewards, Scores
 from ultrajax.training.tasks.rollouts import Group, Sampler, rows_of
 
@@ -88,6 +89,7 @@ class Grpo(Task):
 
     def open(self, data: Data, process_group: ProcessGroup) -> dict[str, Any]:
         assert data.prompts is not None
+        require_answers(self.keys, data.prompts)
         self._list, self._tokenizer = data.prompts, data.tokenizer
         self._rewards, self._process_group = Rewards(self.keys), process_group
         return {}
