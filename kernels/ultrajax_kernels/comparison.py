@@ -76,12 +76,13 @@ def compare(
             runs = [jax.device_get(compiled(*sample.arguments)) for _ in range(_RUNS)]
         for name, x in true.items():
             error = max(_error(run[name], x) for run in runs)
-            errors[f"{name} of sample {number}"] = error / sample.tolerance, error
+            errors[f"{name} of sample {number}"] = error, sample.tolerance
     if not errors:
         return Verdict("refused", refusals[0])
-    worst = max(errors, key=lambda name: errors[name])
-    excess, error = errors[worst]
-    return Verdict("passed" if excess <= 1 else "failed", f"{worst} is off by {error:.1e}")
+    worst = max(errors, key=lambda name: errors[name][0] / errors[name][1])
+    error, limit = errors[worst]
+    finding = f"{worst} is off by {error:.1e} (limit {limit:.1e})"
+    return Verdict("passed" if error <= limit else "failed", finding)
 
 
 def _expected(sample: Sample) -> dict[str, np.ndarray]:
