@@ -30,6 +30,8 @@ def test_train_then_generate_and_eval(config, capsys):
     assert "step 6/6" in Path("my run/training.log").read_text()
     assert main(["generate", "--run=my run", "--prompt=be", "--max_tokens=4", "--top_k=1"]) == 0
     assert capsys.readouterr().out.startswith("be")
+    assert main(["import", "--source=my run", "--output_dir=again"]) == 2
+    assert "my run is a run already" in capsys.readouterr().err
     assert main(["eval", "--run=my run", "--step=best", "--text=text.txt"]) == 0
     assert json.loads(capsys.readouterr().out)["tokens"] == len(Path("text.txt").read_text()) - 1
 
@@ -52,6 +54,8 @@ def test_prepare_counts_the_tokens(config, capsys):
         ("--config.model.vocab_size=3", "model.vocab_size"),
         ("--config.generation.prompt=", "generation.prompt"),
         ("--confg=x", "--confg"),
+        ("--training.max_iters=3", "did you mean --config.training.max_iters?"),
+        ("--config.optimizer.lr=1", "did you mean optimizer.learning_rate?"),
     ],
 )
 def test_wrong_input_exits_2_and_leaves_no_run(config, capsys, argument, named):
@@ -66,6 +70,21 @@ def test_wrong_input_exits_2_and_leaves_no_run(config, capsys, argument, named):
 def test_every_preset_passes_check(preset, capsys):
     assert main(["check", f"--config={preset}"]) == 0
     assert json.loads(capsys.readouterr().out)["training"]["block_size"] > 0
+
+
+@pytest.mark.parametrize("name", ["preview", "prepare", "plan", "check"])
+@pytest.mark.parametrize(
+    "given", [["--config=finetune", "--config.model.dropout=0.1"], ["--init_from_model_dir=runs/a"]]
+)
+def test_no_default_passes_for_the_model_of_a_missing_run(config, capsys, name, given):
+    Path("conversations.jsonl").write_text('{"prompt": "Bird?", "completion": "Wren"}')
+    assert main([name, *given]) == (0 if name == "check" else 2)
+    assert "there is no run in runs/" in capsys.readouterr().err
+
+
+def test_data_can_be_prepared_before_the_run_that_gives_only_the_weights(config):
+    start = "--config.training.init_checkpoint_path=runs/later"
+    assert main(["prepare", config, start, "--output_dir=run"]) == 0
 
 
 def test_the_version_is_that_of_the_package(capsys):

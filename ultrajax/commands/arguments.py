@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 from ultrajax.commands import flags
 from ultrajax.config import Config, idle_keys, load_config
 from ultrajax.config.files import preset_files
-from ultrajax.config.loading import folded
+from ultrajax.config.loading import folded, missing_base
 from ultrajax.config.overrides import override_layers
 from ultrajax.errors import InputError
 
@@ -35,6 +36,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
+        if key := re.search(r"^unrecognized arguments:.* --(\w+\.[\w.]+)", message):
+            message += f"; did you mean {_OVERRIDE}{key[1]}?"
         raise InputError(f"{message}\nSee `{self.prog} --help`.")
 
 
@@ -77,6 +80,14 @@ def config_from(args: argparse.Namespace) -> Config:
     config = loaded_config(args)
     if idle := idle_keys(config):
         logger.info("These keys have no effect with the other settings: %s.", ", ".join(idle))
+    return config
+
+
+def complete_config_from(args: argparse.Namespace) -> Config:
+    """For a command that would otherwise answer for the default model or tokenizer."""
+    config = config_from(args)
+    if fault := missing_base(config, always=not args.config):
+        raise InputError(fault)
     return config
 
 

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from ultrajax.commands.arguments import add_config_arguments, config_from
+from ultrajax.commands.arguments import add_config_arguments, complete_config_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = config_from(args)
+    config = complete_config_from(args)
 
     from ultrajax.training.planning import plan, suggest
 

@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Mapping
 
-from ultrajax.commands.arguments import add_config_arguments, config_from
+from ultrajax.commands.arguments import add_config_arguments, complete_config_from
 from ultrajax.config import Config
 from ultrajax.config.universality import UniversalityNcaConfig
 from ultrajax.parallel.process_group import ProcessGroup
@@ -17,7 +17,7 @@ add_arguments = add_config_arguments
 
 
 def run(args: argparse.Namespace) -> None:
-    config = config_from(args)
+    config = complete_config_from(args)
     with joined(config) as process_group:
         summary = _prepare(config, process_group)
     if process_group.is_main:

@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from ultrajax.commands.arguments import add_config_arguments, config_from
+from ultrajax.commands.arguments import add_config_arguments, complete_config_from
 
 _FIRST_ROWS = 4
 _MARKS = "⟦", "⟧"
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = config_from(args)
+    config = complete_config_from(args)
 
     from ultrajax.data.preview import runs
     from ultrajax.inference.text import Detokenizer, printable

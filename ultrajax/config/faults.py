@@ -136,7 +136,8 @@ def _explain_tag(place: _Place, table: Any) -> str:
 def _explain_unknown_key(root: type[Section], place: _Place, value: Any) -> str:
     prefix = place.path.removesuffix(place.key)
     keys = [key for section in schema.sections(place.table) for key in section.model_fields]
-    close = difflib.get_close_matches(place.key, keys, n=1)
+    abbreviated = [key for key in keys if "_" in key and _initials(key) == place.key]  # as `lr`
+    close = abbreviated[:1] or difflib.get_close_matches(place.key, keys, n=1)
     owners = [s for s in schema.sections(place.any_table) if place.key in s.model_fields]
     meant = schema.key_types(owners, place.key) or schema.key_types(place.table, "".join(close))
     setting = place.path if SecretStr in meant else f"{place.path} = {_show(value)}"
@@ -150,6 +151,10 @@ def _explain_unknown_key(root: type[Section], place: _Place, value: Any) -> str:
     if elsewhere and not difflib.get_close_matches(place.key, keys, cutoff=0.85):
         guesses = list(dict.fromkeys(elsewhere))[:3]
     return f"{setting}: unknown key" + (f"; did you mean {_either(guesses)}?" if guesses else "")
+
+
+def _initials(key: str) -> str:
+    return "".join(word[:1] for word in key.split("_"))
 
 
 def _paths(types: schema.Types, prefix: str, above: tuple[type[Section], ...]) -> Iterator[str]:

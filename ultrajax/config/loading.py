@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from ultrajax import registry
 from ultrajax.config.faults import validate
 from ultrajax.config.files import ConfigFile, locate, parse_json, read_text
+from ultrajax.config.huggingface.reading import names_model
 from ultrajax.config.idle import unused_keys
 from ultrajax.config.inherited import fill, run_around, with_inherited
 from ultrajax.config.layers import Table, as_table, drop_unset, merge, read_layer
@@ -74,6 +75,22 @@ def load_stored_config(path: str | os.PathLike[str]) -> Config:
 def from_table(table: Any, origin: str) -> Config:
     """Validates one table that holds a whole config. `origin` names it in errors."""
     return _validated(as_table(table, [Config], origin), origin)
+
+
+def missing_base(config: Config, always: bool = False) -> str | None:
+    """Says so, if the model and the tokenizer were to come from a run that is not there.
+
+    `always` is that of `with_inherited`. `train` needs no such check, as it looks for the weights.
+    """
+    source = config.training.init_checkpoint_path
+    if source is None or not (always or "n_layer" not in config.model.model_fields_set):
+        return None
+    if names_model(source) or run_around(source) or _names_stored_run(config):
+        return None
+    return (
+        f"training.init_checkpoint_path: there is no run in {source} to give the model and the "
+        "tokenizer. Correct the path, or make one with `ultrajax import`."
+    )
 
 
 def _require_optimizer(keys: OptimizerConfig) -> None:
