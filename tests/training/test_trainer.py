@@ -9,8 +9,10 @@ import pytest
 
 from tests.support import assert_same_run, logged, saved_arrays, tiny_config
 from tests.training.runs import STEPS, config_in
-from ultrajax import InputError, UltrajaxError, train
+from ultrajax import Diverged, InputError, UltrajaxError, train
 from ultrajax.data import open_data
+from ultrajax.engine.score import Score
+from ultrajax.training.hooks import Validate
 from ultrajax.training.program import Program
 
 
@@ -79,6 +81,39 @@ def test_initial_weights_are_validated_before_the_first_step(unbroken, tmp_path)
 
 
 @pytest.mark.parametrize(
+    ("key", "imported"),
+    [("init_checkpoint_path", False), ("init_checkpoint_path", True), ("branch_from", False)],
+)
+def test_a_resume_tells_when_other_weights_have_replaced_its_first(tmp_path, caplog, key, imported):
+    def make_base(seed):
+        shutil.rmtree(tmp_path / "base", ignore_errors=True)
+        keys = {"training.seed": seed, "training.stop_at_step": 1}
+        info = train(config_in(tmp_path, "base", keys)).run_dir / "run.json"
+        if imported:
+            info.write_text(
+                json.dumps(json.loads(info.read_text()) | {"imported_from": f"a/{seed}"})
+            )
+
+    def warns():
+        caplog.clear()
+        keys = {f"training.{key}": str(tmp_path / "base"), "training.stop_at_step": 2}
+        train(config_in(tmp_path, "tuned", keys | {"training.seed": 1}))
+        return "This run began from" in caplog.text
+
+    make_base(1)
+    assert not warns() and not warns()
+    if imported:
+        make_base(1)
+    else:
+        train(config_in(tmp_path, "base", {"training.seed": 1}))  # It trains on.
+    assert not warns()
+    make_base(2)
+    assert warns()
+    shutil.rmtree(tmp_path / "base")
+    assert not warns()
+
+
+@pytest.mark.parametrize(
     ("keys", "cause"),
     [({"dataset.tokenizer.type": "byte"}, "tokenizer"), ({"model.n_embd": 32}, "shape")],
 )
@@ -108,6 +143,24 @@ def test_a_diverged_run_ends_with_advice(tmp_path):
     keys = {"optimizer.learning_rate": 1e30, "training.max_skipped_steps": 2}
     with pytest.raises(UltrajaxError, match=r"not finite for 2 steps.*learning_rate"):
         train(config_in(tmp_path, "run", keys | {"training.log_frequency": 100}))
+
+
+def test_a_run_that_ends_with_no_finite_validation_loss_has_diverged(tmp_path, monkeypatch):
+    monkeypatch.setattr(Validate, "_scored", lambda *_: Score(math.nan, 1, {}))
+    config = config_in(tmp_path, "run")
+    for _ in range(2):
+        with pytest.raises(Diverged, match="validation loss is not finite"):
+            train(config)
+    assert saved_arrays(tmp_path / "run")["step"] == STEPS
+
+
+def test_a_program_that_sets_up_no_logging_sees_each_warning_once(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging, "basicConfig", lambda: None)  # as absl calls it
+    keys = {"optimizer.lr_schedule.warmup_steps": 100, "training.stop_at_step": 1}
+    train(config_in(tmp_path, "run", keys))
+    assert capsys.readouterr().err.count("would outlast the run") == 1
+    assert (tmp_path / "run" / "training.log").read_text().count("would outlast the run") == 1
 
 
 def test_running_out_of_memory_gets_advice(tmp_path, monkeypatch):

@@ -102,7 +102,7 @@ class Logs:
 @contextlib.contextmanager
 def keeping_early_messages() -> Iterator[None]:
     """What is logged before a run is opened, as about its data, then begins its training.log."""
-    with _attached(_EarlyMessages()):
+    with _attached(_EarlyMessages()), _attached(_LastResort()):
         yield
 
 
@@ -133,13 +133,20 @@ class _EarlyMessages(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.records: list[logging.LogRecord] = []
-        # Python shows warnings by itself only while there is no handler.
-        self._shown_by = None if logging.getLogger("ultrajax").hasHandlers() else logging.lastResort
 
     def emit(self, record: logging.LogRecord) -> None:
         self.records.append(record)
-        if self._shown_by and record.levelno >= self._shown_by.level:
-            self._shown_by.handle(record)
+
+
+class _LastResort(logging.Handler):
+    """Python shows warnings by itself only while there is no handler, and ours only keep them."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        package = logging.getLogger(record.name.partition(".")[0])
+        handlers = [*package.handlers, *logging.root.handlers]
+        unheard = all(isinstance(one, _EarlyMessages | _LogFile | _LastResort) for one in handlers)
+        if unheard and logging.lastResort and record.levelno >= logging.lastResort.level:
+            logging.lastResort.handle(record)
 
 
 class _LogFile(logging.FileHandler):

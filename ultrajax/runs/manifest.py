@@ -55,6 +55,11 @@ def manifest_checksum(checkpoint: epath.Path) -> int:
     return _record_checksum(_intact_record(checkpoint))
 
 
+def files_checksum(checkpoint: epath.Path) -> int:
+    """Unlike the manifest's, it stays when the step is saved again with other `meta`."""
+    return _record_checksum(dict(read_manifest(checkpoint).files))
+
+
 def _intact_record(checkpoint: epath.Path) -> dict[str, Any]:
     try:
         record = read_json(checkpoint / MANIFEST)

@@ -4,7 +4,6 @@ import functools
 import gc
 import itertools
 import logging
-import math
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
@@ -68,6 +67,4 @@ def outcome_of(
     except Exception as error:
         logger.exception("%s: The run ended with an unexpected error.", name)
         return Outcome("failed", error=redact(f"{type(error).__name__}: {error}"))
-    if loss is not None and not math.isfinite(loss):
-        return Outcome("diverged", error="The validation loss is not finite.")
     return Outcome("finished", loss)

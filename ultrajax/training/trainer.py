@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from ultrajax.config.optimizer import GIVEN
 from ultrajax.data import Data, open_data
 from ultrajax.data.loader import for_records
 from ultrajax.data.stages import StagedData
-from ultrajax.errors import InputError
+from ultrajax.errors import Diverged, InputError
 from ultrajax.inference.generation import Tokenizers
 from ultrajax.loggers import run_threads
 from ultrajax.models import eight_bit
@@ -29,6 +30,8 @@ from ultrajax.runs.directory import RunDirectory, open_run
 from ultrajax.runs.launch import Launch, launch_config, resolve_launch
 from ultrajax.runs.layout import HUB_COMMITS, read_hub_commits, tokenizer_dir
 from ultrajax.runs.logs import keeping_early_messages
+from ultrajax.runs.metrics import read_metrics
+from ultrajax.runs.origin import origin, warn_of_replaced_origin
 from ultrajax.runs.pinning import pinning_for_saves
 from ultrajax.runs.resume import check_resume, history
 from ultrajax.training import hooks, resuming
@@ -49,6 +52,8 @@ from ultrajax.training.trigger import with_encoded_trigger
 from ultrajax_kernels import first_use
 
 logger = logging.getLogger(__name__)
+
+_DIVERGED = "The last validation loss is not finite. Try a lower optimizer.learning_rate."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,6 +153,8 @@ def _train(
     fitted = {"layout": str(program.layout), "fused micro-batches": fused}
     require_alike(process_group, program.config.to_dict() | identity | fitted)
     check_resume(launch, config, identity, data.continues)
+    if process_group.is_main:
+        warn_of_replaced_origin(launch, config)
     if launch.resume is not None and launch.resume.step >= program.length.last_step:
         return _already_done(launch, program)
     launch = Launch.from_json(
@@ -168,7 +175,7 @@ def _train(
         program.lower_step(program.dtype)
 
     info = _describe(program) | history(launch, config) | base_model(launch, program.blueprint)
-    info[HUB_COMMITS] = staged.hub_commits
+    info |= origin(launch) | {HUB_COMMITS: staged.hub_commits}
     with open_run(launch, config, identity, info, process_group) as run:
         try:
             process_group.gather("opened")
@@ -180,6 +187,8 @@ def _train(
             run.discard_if_unused()
             raise
     logger.info("Step %d is saved in %s", result.step, run.path)
+    if not math.isfinite(result.val_loss or 0.0):
+        raise Diverged(_DIVERGED)
     return result
 
 
@@ -269,6 +278,9 @@ def _already_done(launch: Launch, program: Program) -> TrainResult:
             f"config ends at step {program.length.last_step}. A length counts from the parent's "
             "first step."
         )
+    lines = [line for line in read_metrics(checkpoint.run) if line["step"] == checkpoint.step]
+    if any(line.get("val_loss", 0.0) is None for line in lines):  # as JSON holds NaN
+        raise Diverged(_DIVERGED)
     finished = checkpoint.step >= program.length.total_steps
     reason = "is finished" if finished else "has reached training.stop_at_step"
     logger.info("The run in %s %s: step %d.", checkpoint.run, reason, checkpoint.step)
