@@ -39,7 +39,7 @@ def names_model(source: str) -> bool:
 
 def settings_of(files: ModelFiles) -> Table:
     if files.folder and files.file("run.json") and "model_type" not in files.table(CONFIG):
-        raise InputError(f"{files.name} is a run already, and needs no import.")
+        raise InputError(f"{files.name} is a run already, not a model in Hugging Face's layout.")
     if files.has_adapter():
         raise InputError(f"{files.name} is an adapter: make a run of it with `ultrajax import`.")
     if settings := files.table(CONFIG):
