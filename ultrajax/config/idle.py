@@ -206,7 +206,7 @@ IDLE: dict[type[Section], list[Idle]] = {
     ],
     tasks.DpoConfig: [Idle("margin", lambda t: t.loss != "simpo")],
     tasks.GrpoConfig: [
-        Idle("answer_field", lambda t: {"exact_match", "numeric"}.isdisjoint(t.rewards)),
+        Idle("answer_field", lambda t: not t.rewards_needing_answers),
         Idle("format_pattern", lambda t: "format" not in t.rewards),
     ],
     InitTransferConfig: [

@@ -76,6 +76,10 @@ class GrpoConfig(_Task):
     def needs_reference(self) -> bool:
         return self.kl > 0
 
+    @property
+    def rewards_needing_answers(self) -> list[str]:
+        return [name for name in self.rewards if name in ("exact_match", "numeric")]
+
     def completion_tokens(self, block_size: int) -> int:
         return self.max_completion_tokens or max(1, min(_USUAL_COMPLETION_TOKENS, block_size // 2))
 

@@ -131,6 +131,14 @@ def read_metrics(run: epath.PathLike) -> list[dict[str, Any]]:
     return _read_records(path) if path.exists() else []
 
 
+def metrics_by_step(run: epath.PathLike) -> dict[int, dict[str, Any]]:
+    """Each step's lines merged into one: training and validation write their own."""
+    by_step: dict[int, dict[str, Any]] = {}
+    for line in read_metrics(run):
+        by_step.setdefault(line["step"], {}).update(line)
+    return by_step
+
+
 def _read_records(path: epath.Path) -> list[dict[str, Any]]:
     content = path.read_bytes()
     lines = content.decode(json.detect_encoding(content), errors="replace").split("\n")

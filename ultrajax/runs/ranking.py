@@ -14,7 +14,7 @@ from etils import epath
 from ultrajax.config import changed_keys
 from ultrajax.runs.files import absolute, entries
 from ultrajax.runs.layout import is_run, read_config, read_info
-from ultrajax.runs.metrics import read_metrics
+from ultrajax.runs.metrics import metrics_by_step
 from ultrajax.runs.spending import Spending
 
 logger = logging.getLogger(__name__)
@@ -143,9 +143,6 @@ def _is_finite(loss: float | None) -> bool:
 
 def _last_step(run: str) -> tuple[dict[str, Any], bool]:
     """Its metrics, and whether the run was ever validated. Earlier losses may hide a divergence."""
-    lines = read_metrics(run)
-    last = {"step": max((line["step"] for line in lines), default=0)}
-    for line in lines:
-        if line["step"] == last["step"]:
-            last |= line
-    return last, any("val_loss" in line for line in lines)
+    by_step = metrics_by_step(run)
+    last = by_step[max(by_step)] if by_step else {"step": 0}
+    return last, any("val_loss" in line for line in by_step.values())

@@ -11,7 +11,7 @@ from ultrajax.errors import InputError
 from ultrajax.files import write_atomically
 from ultrajax.runs import plots, scaling_law
 from ultrajax.runs.files import absolute, reporting_write_errors
-from ultrajax.runs.metrics import read_metrics
+from ultrajax.runs.metrics import metrics_by_step
 from ultrajax.runs.ranking import find_runs, rank
 from ultrajax.runs.spending import Spending
 from ultrajax.runs.tables import as_csv, as_text
@@ -94,9 +94,7 @@ def rows_of(run: epath.PathLike) -> list[Row]:
 
     Seconds are those of training alone, without compiling, validating or saving.
     """
-    by_step: dict[int, Row] = {}
-    for line in read_metrics(run):
-        by_step.setdefault(line["step"], {}).update(line)
+    by_step = metrics_by_step(run)
     if not by_step:
         return []
     spending = Spending.of_run(run)

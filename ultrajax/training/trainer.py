@@ -30,7 +30,7 @@ from ultrajax.runs.directory import RunDirectory, open_run
 from ultrajax.runs.launch import Launch, launch_config, resolve_launch
 from ultrajax.runs.layout import HUB_COMMITS, read_hub_commits, tokenizer_dir
 from ultrajax.runs.logs import keeping_early_messages
-from ultrajax.runs.metrics import read_metrics
+from ultrajax.runs.metrics import metrics_by_step
 from ultrajax.runs.origin import origin, warn_of_replaced_origin
 from ultrajax.runs.pinning import pinning_for_saves
 from ultrajax.runs.resume import check_resume, history
@@ -278,8 +278,8 @@ def _already_done(launch: Launch, program: Program) -> TrainResult:
             f"config ends at step {program.length.last_step}. A length counts from the parent's "
             "first step."
         )
-    lines = [line for line in read_metrics(checkpoint.run) if line["step"] == checkpoint.step]
-    if any(line.get("val_loss", 0.0) is None for line in lines):  # as JSON holds NaN
+    last = metrics_by_step(checkpoint.run).get(checkpoint.step, {})
+    if last.get("val_loss", 0.0) is None:  # as JSON holds NaN
         raise Diverged(_DIVERGED)
     finished = checkpoint.step >= program.length.total_steps
     reason = "is finished" if finished else "has reached training.stop_at_step"

@@ -25,7 +25,13 @@ from ultrajax.data.chat.records import (
     with_context,
 )
 from ultrajax.data.documents import Message, Piece, Tools
-from ultrajax.data.records.base import FieldChoices, Record, plain_name, without_surrogates
+from ultrajax.data.records.base import (
+    FieldChoices,
+    Record,
+    listed_fields,
+    plain_name,
+    without_surrogates,
+)
 from ultrajax.data.tokenizers.base import Tokenizer, shared_length
 from ultrajax.errors import InputError
 
@@ -89,7 +95,7 @@ class _TaskRecords:
         choices, names = self.field_choices, {plain_name(str(name)) for name in record}
         if not any(names >= {*map(plain_name, choice)} for choice in choices):
             wanted = " or ".join(" and ".join(map(repr, choice)) for choice in choices)
-            found = ", ".join(repr(str(name)[:40]) for name in list(record)[:40]) or "none"
+            found = listed_fields(record)
             advice = "; name others in dataset.chat_fields" if self.chat else ""
             raise InputError(f"{what} needs {wanted}. Its fields are {found}{advice}.")
 

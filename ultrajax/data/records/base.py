@@ -56,6 +56,11 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
 
 
+def listed_fields(names: Collection[object]) -> str:
+    """For an error, which stays short however many and long they are."""
+    return ", ".join(repr(str(name)[:40]) for name in list(names)[:40]) or "none"
+
+
 def find_columns(
     choices: FieldChoices, columns: Collection[str], place: str, whole: bool = False
 ) -> list[str]:
@@ -69,7 +74,6 @@ def find_columns(
             return [match[field][0] for field in fields]
     nearest = max(matches, key=lambda match: any(match.values()))
     field, alike = next(entry for entry in nearest.items() if len(entry[1]) != 1)
-    listed = ", ".join(repr(column[:40]) for column in list(columns)[:40]) or "none"
     advice = (
         "the right ones of a conversation in dataset.chat_fields."
         if whole
@@ -80,7 +84,7 @@ def find_columns(
         advice += ' Chosen and rejected replies need training.task.type = "dpo".'
     raise InputError(
         f"{place}: {'more than one' if alike else 'no'} column is named {field!r}. The columns are"
-        f" {listed}; name {advice}"
+        f" {listed_fields(columns)}; name {advice}"
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ultrajax.config.tasks import GrpoConfig
 from ultrajax.data.prompts import PromptList
+from ultrajax.data.records.base import listed_fields
 from ultrajax.errors import InputError
 
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
@@ -35,9 +36,9 @@ def shipped_rewards(keys: GrpoConfig) -> dict[str, Callable[..., Any]]:
 
 def require_answers(keys: GrpoConfig, prompts: PromptList) -> None:
     """A record without one is only left out; with none at all, nothing could be learned."""
-    needing = [name for name in keys.rewards if name in ("exact_match", "numeric")]
+    needing = keys.rewards_needing_answers
     if needing and all(prompt.record.get(keys.answer_field) is None for prompt in prompts):
-        fields = ", ".join(repr(str(name)[:40]) for name in list(next(iter(prompts)).record)[:40])
+        fields = listed_fields(next(iter(prompts)).record)
         raise InputError(
             f"The reward {needing[0]} needs answers, and no record has the field "
             f"{keys.answer_field!r}. The first has {fields}; name the right one in "
