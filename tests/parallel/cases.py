@@ -5,11 +5,14 @@ import functools
 import jax
 import numpy as np
 
+from tests.parallel.widening import in_float64
 from tests.support import assert_trees_close, random_batch, tiny_program
 
 ROWS = 12
 STEPS = 3
-ROUNDING = 2e-5  # float32's, over a whole pass, as a share of a leaf's largest entry
+# As a share of a leaf's largest entry. A widened trace keeps its constants' float32 rounding, and
+# that of 2 pi moves Mamba-3's gradients by 1e-7.
+ROUNDING = 1e-6
 # Rows that are wholly masked, partly masked and whole fall on different devices and slices.
 BATCH = random_batch(ROWS, real=[8, 0, 3, 5, 8, 8, 0, 0, 0, 1, 7, 8])
 
@@ -134,8 +137,9 @@ def shaken_state(program):
 
 
 def gradients(program, batch):
-    loss, grads = program.gradients(shaken_state(program), program.place(batch))
-    return jax.device_get(grads | {"loss": loss})
+    """In float64, as in float32 the weights' last bit can move a gradient by 4e-4."""
+    loss, grads = in_float64(program.gradients, shaken_state(program), program.place(batch))
+    return grads | {"loss": loss}
 
 
 def assert_same_leaves(actual, expected, tolerance):

@@ -106,7 +106,7 @@ def test_an_imported_family_under_fsdp_and_a_tensor_split(name):
         gradients(tiny_program(keys, model=released.our_model(name)), BATCH)
         for keys in (layout(2, 2, fsdp=True), layout())
     )
-    assert_same_leaves(split, whole, 1e-4)
+    assert_same_leaves(split, whole, ROUNDING)
 
 
 @pytest.mark.slow
@@ -117,14 +117,9 @@ def test_longer_pipelines(model, stages):
     check(model, layout(2, fsdp=True, stages=stages) | RECOMPUTE | ALIGNED)
 
 
-# Among so many rows, one gives a norm nearly zero. With the usual epsilon, the weights' last bit
-# then moves a gradient by up to 4e-4 on one device.
-STEADY = {"dragon": {"model.normalization.eps": 1e-2}, "gated_delta": {"model.norm_eps": 1e-2}}
-
-
 @functools.cache
 def on_42_rows(model, devices):
-    keys = {"training.rows_per_step": 42, "training.batch_size": 42} | STEADY.get(model, {})
+    keys = {"training.rows_per_step": 42, "training.batch_size": 42}
     keys |= {"parallel.data.size": devices, "parallel.fsdp.enabled": True} if devices > 1 else {}
     return gradients(program_of(model, keys), random_batch(42))
 

@@ -154,4 +154,4 @@ def test_two_processes_have_one_devices_gradients(tmp_path):
     finished([0], config, tmp_path / "one", 1)
     split = {"parallel.expert.size": 2, "training.batch_size": 2}
     finished([0, 0], config, tmp_path / "two", 2, split)
-    assert_trees_close(saved_arrays(tmp_path / "two"), saved_arrays(tmp_path / "one"), ROUNDING)
+    assert_trees_close(saved_arrays(tmp_path / "two"), saved_arrays(tmp_path / "one"), 2e-5)

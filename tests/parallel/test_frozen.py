@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from tests.parallel.cases import BATCH, SCAN, assert_same_leaves, layout, program_of
+from tests.parallel.cases import BATCH, ROUNDING, SCAN, assert_same_leaves, layout, program_of
+from tests.parallel.widening import in_float64
 
 RUNS = {
     "lora": ("transformer", {"model.lora.rank": 2}),
@@ -44,11 +45,11 @@ def gradients(run, split):
             rng.integers(256, size=array.shape) if is_codes else rng.normal(0, 0.3, array.shape)
         )
     state = jax.tree.map(lambda array, like: jax.device_put(array, like.sharding), state, shapes)
-    loss, grads = program.gradients(state, program.place(BATCH))
+    loss, grads = in_float64(program.gradients, state, program.place(BATCH))
     assert grads.keys() == {
         name for name, one in program.blueprint.weights.items() if not one.frozen
     }
-    return jax.device_get(grads | {"loss": loss})
+    return grads | {"loss": loss}
 
 
 @functools.cache
@@ -59,4 +60,4 @@ def on_one_device(run):
 @pytest.mark.slow
 @pytest.mark.parametrize(("run", "split"), CASES)
 def test_four_devices_give_the_gradients_of_one(run, split):
-    assert_same_leaves(gradients(run, SPLITS[split]), on_one_device(run), 1e-4)
+    assert_same_leaves(gradients(run, SPLITS[split]), on_one_device(run), ROUNDING)

@@ -8,10 +8,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from jax.experimental.multihost_utils import process_allgather
 
 from tests.parallel import test_context, test_experts
-from tests.parallel.cases import ROUNDING, assert_same_leaves, layout, shaken_state
+from tests.parallel.cases import ROUNDING, assert_same_leaves, gradients, layout
 from tests.parallel.test_context import BATCH
 
 AXES = {"context": test_context, "expert": test_experts}
@@ -65,8 +64,7 @@ def work(address, pair, folder, rank):
     for model in cases_of(pair).FAMILIES:
         split = cases_of(pair).program(model, PAIRS[pair])
         rows = BATCH._make(array[split.local_rows] for array in BATCH)
-        loss, grads = split.gradients(shaken_state(split), split.place(rows))
-        leaves = process_allgather(grads | {"loss": loss}, tiled=True)
+        leaves = gradients(split, rows)
         if rank == "0":
             np.savez(Path(folder) / model, **leaves)
 
