@@ -37,8 +37,6 @@ MODELS = {
         **_TRANSFORMER,
         "layers": [{"mixer": "gated_delta"}, {}],
         "gated_delta": {"key_heads": 2, "value_heads": 4, "key_dim": 6, "value_dim": 4},
-        # Such narrow heads come near zero. At 1e-6, the weights' last bit moves a gradient by 7e-5.
-        "norm_eps": 1e-3,
     },
     "hybrid": {
         "architecture": "mamba",

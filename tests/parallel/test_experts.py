@@ -14,12 +14,13 @@ from tests.kernels.test_experts import inputs
 from tests.parallel.cases import (
     MODELS,
     RECOMPUTE,
+    ROUNDING,
     SCAN,
     assert_same_leaves,
     gradients,
     layout,
 )
-from tests.parallel.test_context import BATCH, LENGTH, ROUNDING, ROWS
+from tests.parallel.test_context import BATCH, LENGTH, ROWS
 from tests.runs.test_processes import finished
 from tests.support import (
     FLOAT32,
