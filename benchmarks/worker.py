@@ -22,6 +22,10 @@ from benchmarks.case import Peer, find_cases
 from benchmarks.timing import Measurement
 
 CHECKOUT = Path(__file__).resolve().parent.parent
+_ENVIRONMENT = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # others are waiting too
+    "HF_HUB_DISABLE_TELEMETRY": "1",  # TRL would report each trainer to the Hub
+}
 
 
 class Worker:
@@ -36,7 +40,7 @@ class Worker:
             text=True,
             cwd=CHECKOUT,
             pass_fds=[write],
-            env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},  # others are waiting too
+            env=os.environ | _ENVIRONMENT,
         )
         os.close(write)
         self._is_ready = False

@@ -13,6 +13,7 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
 os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # each of TRL's trainers would report to the Hub
 
 # The suite's time is compile time, so programs are optimised less and shared between tests.
 _QUICK_TO_COMPILE = (
@@ -46,6 +47,11 @@ def pytest_runtest_teardown():
     if next(_tests_run) % 20 == 0 and _MAPS.exists() and _MAPS.read_bytes().count(b"\n") > 40_000:
         jax.clear_caches()
         gc.collect()
+
+
+def pytest_sessionfinish():
+    """A last collection takes so long that xdist interrupts the worker, with a stray traceback."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
