@@ -11,6 +11,7 @@ import numpy as np
 
 from ultrajax.user_cache import user_cache
 from ultrajax_kernels.backends import current_target
+from ultrajax_kernels.targets import OLDEST_SOUND_JAX_ON_CPU
 
 # cuBLAS beats XLA's own Triton products on whole steps, and its own choice of kernel is as fast as
 # one found by timing, which takes compile time and memory, and varies from run to run.
@@ -22,6 +23,10 @@ _DETERMINISTIC: dict[str, Any] = {"xla_gpu_exclude_nondeterministic_ops": True} 
 _NO_REMATERIALIZATION: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
 # XLA joins products of one input, and then copies their results apart if a kernel reads them.
 _NO_MERGING: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 0}
+# In an older JAX, YNNPACK's fused sums crash or are wrong at some shapes. It keeps the products.
+_NO_FUSED_SUMS: dict[str, Any] = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+}
 
 
 def configure() -> None:
@@ -72,15 +77,21 @@ def compiler_options(
 
     `layer_bytes` are those of one layer's gradients, if FSDP gathers the layers ahead.
     """
+    if platform == "cpu" and jax.__version_info__ < OLDEST_SOUND_JAX_ON_CPU:
+        return _without_users(_NO_FUSED_SUMS)
     if platform != "gpu":
         return {}
-    users_flags = os.environ.get("XLA_FLAGS", "")
     options = _GPU_OPTIONS | (_DETERMINISTIC if deterministic else {})
     options |= {} if rematerializes else _NO_REMATERIALIZATION
     options |= {} if merges_products else _NO_MERGING
     if layer_bytes:
         # XLA has one collective in flight at a time, and hides only the last few of a layer.
         options |= _OVERLAPPING | dict.fromkeys(_COMBINING, layer_bytes)
+    return _without_users(options)
+
+
+def _without_users(options: dict[str, Any]) -> dict[str, Any]:
+    users_flags = os.environ.get("XLA_FLAGS", "")
     return {name: value for name, value in options.items() if name not in users_flags}
 
 

@@ -10,6 +10,7 @@ import jax
 from ultrajax_kernels import architecture, cards
 
 OLDEST_JAX_FOR_PALLAS = (0, 11, 2)
+OLDEST_SOUND_JAX_ON_CPU = (0, 11, 1)  # older ones have faults that we steer around
 
 
 @dataclasses.dataclass(frozen=True)

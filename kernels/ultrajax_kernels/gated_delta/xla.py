@@ -11,6 +11,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from ultrajax_kernels import lapack
 from ultrajax_kernels.gated_delta import reference
 from ultrajax_kernels.gated_delta.call import Call
 from ultrajax_kernels.ssd.trapezoid import in_chunks
@@ -20,6 +21,9 @@ from ultrajax_kernels.varying import vary_like
 CHUNK = 64  # tokens
 
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+_solve = functools.partial(
+    jax.lax.linalg.triangular_solve, left_side=True, lower=True, unit_diagonal=True
+)
 
 
 def unsupported(call: Call) -> str | None:
@@ -45,9 +49,7 @@ def gated_delta(call: Call) -> tuple[jax.Array, jax.Array]:
     scores, overlaps = (_product("bngtk,bngsk->bngts", x, k)[:, :, :, None] for x in (q, k))
     scores = (scores * (between + own)).astype(dtype)
     system = beta[..., None] * overlaps * between
-    solver = jax.lax.linalg.triangular_solve(
-        system, beta[..., None] * own, left_side=True, lower=True, unit_diagonal=True
-    )
+    solver = lapack.batched(_solve, system, beta[..., None] * own)
     lasting = between[..., -1, :] + own[-1]
 
     def advance(h: jax.Array, xs: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:

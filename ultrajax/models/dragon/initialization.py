@@ -13,6 +13,7 @@ import numpy as np
 from ultrajax.config.dragon import DragonConfig
 from ultrajax.config.model import width_ratio
 from ultrajax.models.initializers import Initializer, normal
+from ultrajax_kernels import lapack
 from ultrajax_kernels.dropout import fold
 
 _CRITICAL_KINDS = ("near_critical", "headwise_semi_orthogonal")
@@ -114,7 +115,8 @@ def _orthogonal_tiles(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Each matrix is a row or column of independent orthogonal squares, the last truncated."""
     count, rows, columns = shape
     side, length = sorted((rows, columns))
-    q, r = jnp.linalg.qr(normal(1)(key, (count, math.ceil(length / side), side, side)))
+    draws = normal(1)(key, (count, math.ceil(length / side), side, side))
+    q, r = lapack.batched(jnp.linalg.qr, draws)
     # Without these signs, the factorisation's conventions would bias the draw.
     squares = q * jnp.sign(jnp.diagonal(r, axis1=-2, axis2=-1))[..., None, :]
     tall = math.sqrt(side) * squares.reshape(count, -1, side)[:, :length]
