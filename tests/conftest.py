@@ -37,7 +37,14 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 
 import jax  # noqa: E402
 
+from ultrajax.runtime import compiler_options  # noqa: E402
+
 jax.config.update("jax_num_cpu_devices", 8)  # in this process alone
+
+# What steers our programs around an old JAX's faults, for the tests' own references too. As a flag,
+# it also lets a test trace one of our programs inside another, which a compiler option forbids.
+for _name, _value in compiler_options("cpu").items():
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --{_name}={_value}"
 
 _MAPS, _tests_run = Path("/proc/self/maps"), itertools.count(1)
 

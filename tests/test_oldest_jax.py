@@ -64,7 +64,8 @@ def test_it_ends_with_the_right_values(case):
     subprocess.run(
         [sys.executable, "-c", f"from {__name__} import {case}; {case}()"],
         cwd=Path(__file__).parents[1],
-        env=os.environ | {"JAX_PLATFORMS": "cpu", "NPROC": "2"},  # the size of XLA's thread pool
+        # A user's flags, not the suite's. NPROC is the size of XLA's thread pool.
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "", "NPROC": "2"},
         timeout=120,
         check=True,
     )

@@ -14,7 +14,7 @@ from tests.inference.released import LLAMA, RELEASED, settings
 from tests.inference.test_huggingface import EQUIVALENTS
 from tests.inference.theirs import greedy, load, shaken, torch, transformers
 from tests.support import FLOAT32, VOCAB, forward, random_model, text_layer, tiny_config
-from ultrajax import load_run, runtime, train
+from ultrajax import load_run, train
 from ultrajax.config.generation import GenerationConfig
 from ultrajax.config.huggingface.families import FAMILIES
 from ultrajax.config.huggingface.reading import describe
@@ -65,8 +65,7 @@ def our_logits_and_gradients(run, settings):
         total = model.loss(features, np.roll(TOKENS, -1, 1), weights, FLOAT32)
         return total, model.logits(features, FLOAT32)
 
-    program = runtime.jit(jax.grad(loss, has_aux=True), FLOAT32.dtype)
-    gradients, logits = jax.device_get(program(ours.params))
+    gradients, logits = jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(ours.params))
     zeros = jax.tree.map(np.zeros_like, gradients)  # A form may add a constant.
     tensors = layout_for_import(settings, "").tensors
     return logits, {name: one.take(gradients) - one.take(zeros) for name, one in tensors.items()}

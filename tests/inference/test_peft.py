@@ -9,7 +9,7 @@ from tests.inference.released import GEMMA, RELEASED
 from tests.inference.test_huggingface_transformers import TOKENS, our_logits, their_logits
 from tests.inference.theirs import load, shaken, torch
 from tests.support import FLOAT32, assert_trees_close, saved_arrays
-from ultrajax import load_config, load_run, runtime, train
+from ultrajax import load_config, load_run, train
 from ultrajax.errors import InputError
 from ultrajax.inference.huggingface import export_model, import_model
 from ultrajax.models.context import Context
@@ -103,8 +103,7 @@ def test_the_loss_and_the_gradients_are_pefts(tmp_path):
         features = model(Context.of(TOKENS, FLOAT32)).features
         return model.loss(features, np.roll(TOKENS, -1, 1), weights / weights.sum(), FLOAT32)
 
-    program = runtime.jit(jax.value_and_grad(loss), FLOAT32.dtype)
-    actual, gradients = program(blueprint.unfrozen(params))
+    actual, gradients = jax.jit(jax.value_and_grad(loss))(blueprint.unfrozen(params))
     assert actual == pytest.approx(expected.item(), abs=1e-4)
     modules = {
         f"attention.{ours}": f"self_attn.{ours[0]}" for ours in ("query", "key", "value", "output")
