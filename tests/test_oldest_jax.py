@@ -37,7 +37,7 @@ def assert_same_side_by_side(function, argument):
     """Equal arguments that XLA cannot tell to be equal, so it runs the calls at the same time."""
     expected = jax.jit(function)(argument)
     together = jax.jit(lambda arguments: [function(one) for one in arguments])
-    for _ in range(3):
+    for _ in range(30):  # the hang is a race
         for actual in together([argument] * 4):
             np.testing.assert_allclose(actual, expected, atol=1e-5)
 
